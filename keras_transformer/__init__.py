@@ -1,0 +1,83 @@
+"""The Transformer of "Attention Is All You Need" as Keras 3 layers, from text to a served model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from keras_transformer.decoding.beam_search import beam_search
+from keras_transformer.decoding.sampling import greedy_search, sample
+from keras_transformer.errors import InputError, TrainingError
+from keras_transformer.layers.attention import scaled_dot_product_attention
+from keras_transformer.layers.decoder_layer import DecoderLayer
+from keras_transformer.layers.encoder_layer import EncoderLayer
+from keras_transformer.layers.feed_forward import FeedForward
+from keras_transformer.layers.learned_positional_encoding import LearnedPositionalEncoding
+from keras_transformer.layers.multi_head_attention import MultiHeadAttention
+from keras_transformer.layers.positional_encoding import PositionalEncoding
+from keras_transformer.optimization.schedule import TransformerSchedule
+from keras_transformer.transformer import Transformer
+
+if TYPE_CHECKING:
+    from keras_transformer import callbacks
+    from keras_transformer.data.corpus import Corpus
+    from keras_transformer.data.dataset import translation_dataset
+    from keras_transformer.data.tokenizer import Tokenizer
+    from keras_transformer.export.ctranslate2_model import export_ctranslate2
+    from keras_transformer.export.saved_model import export_saved_model
+    from keras_transformer.plots import plot_attention
+    from keras_transformer.training.config import TrainingConfig
+    from keras_transformer.training.run import train
+    from keras_transformer.translator import Translator
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Corpus",
+    "DecoderLayer",
+    "EncoderLayer",
+    "FeedForward",
+    "InputError",
+    "LearnedPositionalEncoding",
+    "MultiHeadAttention",
+    "PositionalEncoding",
+    "Tokenizer",
+    "TrainingConfig",
+    "TrainingError",
+    "Transformer",
+    "TransformerSchedule",
+    "Translator",
+    "beam_search",
+    "callbacks",
+    "export_ctranslate2",
+    "export_saved_model",
+    "greedy_search",
+    "plot_attention",
+    "sample",
+    "scaled_dot_product_attention",
+    "train",
+    "translation_dataset",
+]
+
+# Imported on first use, so that the layers need nothing but Keras.
+_LAZY_MODULES = {
+    "Corpus": "data.corpus",
+    "Tokenizer": "data.tokenizer",
+    "TrainingConfig": "training.config",
+    "Translator": "translator",
+    "callbacks": "callbacks",
+    "export_ctranslate2": "export.ctranslate2_model",
+    "export_saved_model": "export.saved_model",
+    "plot_attention": "plots",
+    "train": "training.run",
+    "translation_dataset": "data.dataset",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
+    return module if name == "callbacks" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,131 @@
+"""Corpora: text pairs that can be read again and again without being held in memory."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from keras_transformer.data import tables
+from keras_transformer.data.lines import check_file, read_lines
+from keras_transformer.data.tables import Pair
+from keras_transformer.errors import InputError, check_choice
+
+PathLike = str | os.PathLike[str]
+
+_FORMATS = {".tsv": "tsv", ".txt": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".json": "jsonl"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """An iterable of (source, target) strings. Make one with a `from_` method."""
+
+    name: str
+    _read: Callable[[], Iterator[Pair]]
+    _identity: tuple[Any, ...]  # Files and options: whatever changes the pairs
+
+    def __iter__(self) -> Iterator[Pair]:
+        return self._read()
+
+    @classmethod
+    def from_files(cls, source: PathLike, target: PathLike, *, encoding: str = "utf-8") -> "Corpus":
+        """Two files, plain or `.gz`, in which line n translates line n."""
+        paths = (Path(source), Path(target))
+        for path in paths:
+            check_file(path)
+        read = functools.partial(_aligned_pairs, *paths, encoding)
+        return cls(f"{source} and {target}", read, (*paths, encoding))
+
+    @classmethod
+    def from_table(
+        cls,
+        path: PathLike,
+        columns: tuple[str | int, str | int] = (1, 2),
+        *,
+        format: str | None = None,
+        header: bool | None = None,
+        delimiter: str | None = None,
+        quoted: bool | None = None,
+        encoding: str = "utf-8",
+    ) -> "Corpus":
+        """Two columns of a TSV, CSV or JSON Lines file, plain or `.gz`.
+
+        Args:
+            path: The file.
+            columns: Source and target, by name or by number from 1.
+            format: "tsv", "csv" or "jsonl"; by default what the file's name says.
+            header: Whether the first row holds names, when columns are chosen by number.
+            delimiter: A CSV's separator, if both comma and semicolon would fit.
+            quoted: Whether a TSV's quotes wrap cells, as a spreadsheet's do, or are text.
+            encoding: The text encoding.
+        """
+        file, name = Path(path), str(path)
+        check_file(file)
+        format = format or _FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
+        if format is None:
+            raise InputError(f"The name of {name} does not tell its format. Pass --format.")
+        check_choice("format", format, ("tsv", "csv", "jsonl"))
+        if delimiter is not None and len(delimiter) != 1:
+            raise InputError(f"--delimiter must be one character, but is {delimiter!r}.")
+        chosen = (str(columns[0]), str(columns[1]))
+        lines = functools.partial(read_lines, file, encoding)
+
+        def read() -> Iterator[Pair]:
+            if format == "jsonl":
+                return tables.json_pairs(lines, name, chosen)
+            if format == "csv":
+                return tables.table_pairs(tables.csv_rows(lines, name, delimiter), name, chosen, header)
+            return tables.table_pairs(tables.tsv_rows(lines, name, quoted), name, chosen, header)
+
+        return cls(name, read, (file, chosen, format, header, delimiter, quoted, encoding))
+
+    @classmethod
+    def from_tfds(
+        cls,
+        name: str,
+        languages: tuple[str, str],
+        *,
+        split: str = "train",
+        data_dir: PathLike | None = None,
+    ) -> "Corpus":
+        """A TensorFlow Datasets corpus, such as "wmt14_translate/de-en", downloaded on first use.
+
+        `languages` are the source's and the target's key, in either order of the name.
+        """
+        from keras_transformer.data import tfds_reader
+
+        builder = tfds_reader.prepared_builder(name, languages, split, data_dir)
+        read = functools.partial(tfds_reader.read_pairs, builder, languages, split)
+        shards = sorted(Path(builder.data_dir).glob("*.tfrecord*"))
+        return cls(f"{name} ({split})", read, (*shards, tuple(languages), split))
+
+    def _digest(self) -> str:
+        """Changes with the files' content and the reading options, but not with their place."""
+        digest = hashlib.sha256()
+        for part in self._identity:
+            if isinstance(part, Path):
+                with part.open("rb") as stream:
+                    for block in iter(functools.partial(stream.read, 2**20), b""):
+                        digest.update(block)
+            digest.update(repr(part.stat().st_size if isinstance(part, Path) else part).encode())
+        return digest.hexdigest()
+
+
+def _aligned_pairs(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
+    counts = [0, 0]
+    unpaired_text = False
+    for left, right in itertools.zip_longest(read_lines(source, encoding), read_lines(target, encoding)):
+        counts[0] += left is not None
+        counts[1] += right is not None
+        if left is not None and right is not None:
+            yield left, right
+        elif (left or right or "").strip():  # Blank lines at the end of one file shift nothing.
+            unpaired_text = True
+    if unpaired_text:
+        raise InputError(
+            f"{source} has {counts[0]} lines but {target} has {counts[1]}. "
+            "Each line of one must translate the same line of the other."
+        )

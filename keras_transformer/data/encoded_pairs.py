@@ -1,0 +1,130 @@
+"""A corpus as token ids: in memory, or tokenised once into memory-mapped files."""
+
+import dataclasses
+import hashlib
+import io
+import itertools
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from tqdm import tqdm
+
+from keras_transformer.data.corpus import Corpus
+from keras_transformer.data.tokenizer import Tokenizer
+from keras_transformer.errors import InputError
+from keras_transformer.files import replacing_folder
+
+_CHUNK_PAIRS = 10_000
+_CACHE_VERSION = 1
+# No piece is this long, so a longer text is over the limit without being tokenised.
+MAX_CHARACTERS_PER_TOKEN = 64
+
+
+@dataclasses.dataclass
+class EncodedPairs:
+    """Pairs without start or end tokens, each source followed by its target."""
+
+    token_ids: np.ndarray  # (all tokens,)
+    lengths: np.ndarray  # (pairs, 2)
+    skipped_empty: int
+    skipped_long: int
+    digest: str  # Of the ids, so the same however the text was stored
+
+    def __post_init__(self) -> None:
+        self._ends = np.cumsum(self.lengths.ravel(), dtype=np.int64).reshape(-1, 2)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        middle, end = self._ends[index]
+        return self.token_ids[middle - self.lengths[index, 0] : middle], self.token_ids[middle:end]
+
+    def describe(self, max_length: int) -> str:
+        return (
+            f"{len(self)} pairs; skipped {self.skipped_empty} empty "
+            f"and {self.skipped_long} longer than {max_length} tokens."
+        )
+
+    @classmethod
+    def in_memory(
+        cls, pairs: Iterable[tuple[str, str]], tokenizer: Tokenizer, max_length: int
+    ) -> "EncodedPairs":
+        token_ids, lengths = io.BytesIO(), io.BytesIO()
+        facts = _encode(pairs, tokenizer, max_length, token_ids, lengths)
+        return cls(
+            np.frombuffer(token_ids.getvalue(), _id_type(tokenizer)),
+            np.frombuffer(lengths.getvalue(), "<i4").reshape(-1, 2),
+            **facts,
+        )
+
+    @classmethod
+    def cached(
+        cls, corpus: Corpus, tokenizer: Tokenizer, max_length: int, cache: Path
+    ) -> "EncodedPairs":
+        """Reads the entry of the `cache` folder for these inputs, or replaces it with one."""
+        inputs = repr((_CACHE_VERSION, corpus._digest(), max_length)).encode()
+        folder = cache / f"tokens-{hashlib.sha256(inputs + tokenizer.model_proto).hexdigest()[:24]}"
+        try:
+            return cls._open(folder, tokenizer)
+        except (OSError, ValueError):
+            pass  # Missing or damaged
+        for stale in cache.glob("tokens-*"):
+            shutil.rmtree(stale)
+        with (
+            replacing_folder(folder) as draft,
+            (draft / "token_ids.bin").open("wb") as token_ids,
+            (draft / "lengths.bin").open("wb") as lengths,
+        ):
+            facts = _encode(corpus, tokenizer, max_length, token_ids, lengths)
+            (draft / "facts.json").write_text(json.dumps(facts))
+        return cls._open(folder, tokenizer)
+
+    @classmethod
+    def _open(cls, folder: Path, tokenizer: Tokenizer) -> "EncodedPairs":
+        token_ids = np.asarray(np.memmap(folder / "token_ids.bin", _id_type(tokenizer), "r"))
+        lengths = np.fromfile(folder / "lengths.bin", "<i4").reshape(-1, 2)
+        if lengths.sum() != len(token_ids):
+            raise ValueError(f"{folder} is incomplete.")
+        return cls(token_ids, lengths, **json.loads((folder / "facts.json").read_text()))
+
+
+def _id_type(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocabulary_size <= 2**16 else "<i4"
+
+
+def _encode(
+    pairs: Iterable[tuple[str, str]],
+    tokenizer: Tokenizer,
+    max_length: int,
+    token_ids: IO[bytes],
+    lengths: IO[bytes],
+) -> dict[str, Any]:
+    """Streams the pairs whose sides have 1 to `max_length` tokens, the end token included."""
+    empty = long = 0
+    digest = hashlib.sha256()
+    longest_text = max_length * MAX_CHARACTERS_PER_TOKEN
+    remaining = iter(tqdm(pairs, "Tokenising", unit=" pairs", disable=None, leave=False, delay=1))
+    while chunk := list(itertools.islice(remaining, _CHUNK_PAIRS)):
+        sources = tokenizer.encode([source[:longest_text] for source, _ in chunk])
+        targets = tokenizer.encode([target[:longest_text] for _, target in chunk])
+        filled = [pair for pair in zip(sources, targets, strict=True) if all(pair)]
+        kept = [side for pair in filled if max(map(len, pair)) < max_length for side in pair]
+        empty += len(chunk) - len(filled)
+        long += len(filled) - len(kept) // 2
+        for stream, values in (
+            (token_ids, np.fromiter(itertools.chain.from_iterable(kept), _id_type(tokenizer))),
+            (lengths, np.fromiter(map(len, kept), "<i4")),
+        ):
+            stream.write(values.tobytes())
+            digest.update(values.tobytes())
+    if not lengths.tell():
+        raise InputError(
+            f"There is no pair to train on: {empty} have an empty side, "
+            f"and {long} are longer than {max_length} tokens."
+        )
+    return {"skipped_empty": empty, "skipped_long": long, "digest": digest.hexdigest()}

@@ -1,0 +1,37 @@
+"""Text pairs from TensorFlow Datasets."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow_datasets as tfds
+
+import keras_transformer.data.multi30k  # noqa: F401  Registers the builder.
+from keras_transformer.errors import InputError
+
+
+def prepared_builder(name: str, languages: tuple[str, str], split: str, data_dir: Any) -> Any:
+    """The dataset's builder, with its files downloaded and converted."""
+    try:
+        builder = tfds.builder(name, data_dir=data_dir)
+    except (tfds.core.DatasetNotFoundError, ValueError) as error:
+        raise InputError(f"TFDS cannot find {name}: {str(error).splitlines()[0]}") from None
+    keys = list(builder.info.features)
+    if not set(languages) <= set(keys):
+        raise InputError(f"--languages {' '.join(languages)} must be two of {name}'s keys, {keys}.")
+    try:
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
+    except (OSError, tfds.download.DownloadError) as error:
+        raise InputError(f"TFDS could not prepare {name}: {error}") from None
+    if split.partition("[")[0] not in builder.info.splits:
+        raise InputError(f"{name} has no split {split}, only {list(builder.info.splits)}.")
+    return builder
+
+
+def read_pairs(builder: Any, languages: tuple[str, str], split: str) -> Iterator[tuple[str, str]]:
+    """By language key, because `as_supervised` has one fixed direction."""
+    source, target = languages
+    for rows in builder.as_dataset(split=split, shuffle_files=False).batch(4096).as_numpy_iterator():
+        for left, right in zip(rows[source], rows[target], strict=True):
+            yield left.decode(errors="replace"), right.decode(errors="replace")

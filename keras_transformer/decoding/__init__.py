@@ -1,0 +1,1 @@
+"""Greedy search, sampling and beam search, as functions of a step callback."""

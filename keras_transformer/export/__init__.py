@@ -1,0 +1,1 @@
+"""Exports for TF Serving and CTranslate2."""

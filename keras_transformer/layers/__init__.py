@@ -1,0 +1,1 @@
+"""The layers, one a file, and the functions that they are made of."""

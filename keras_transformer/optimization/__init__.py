@@ -1,0 +1,1 @@
+"""The learning-rate schedule, the loss, the optimizer and the training step."""

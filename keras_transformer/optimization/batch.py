@@ -1,0 +1,55 @@
+"""What the training step of every backend does with a batch."""
+
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_transformer.backend import Tensor
+from keras_transformer.token_ids import PAD_ID
+
+
+class WeightedBatch(NamedTuple):
+    inputs: Any
+    targets: Tensor  # (rows, length) ids
+    weights: Tensor  # (rows, length), 0 at padding
+
+    @classmethod
+    def of(cls, data: Any) -> "WeightedBatch":
+        """From Keras's (x, y) or (x, y, sample weights), the last by row or by token."""
+        inputs, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        targets = ops.cast(targets, "int32")
+        weights = ops.cast(ops.not_equal(targets, PAD_ID), "float32")
+        if sample_weight is not None:
+            extra = ops.cast(sample_weight, "float32")
+            weights = weights * (extra[:, None] if len(extra.shape) == 1 else extra)
+        return cls(keras.tree.map_structure(ops.convert_to_tensor, inputs), targets, weights)
+
+    def split(self, parts: int) -> "WeightedBatch":
+        """Adds a first axis of `parts` equal micro-batches, filled up with rows of padding."""
+
+        def stacked(tensor: Tensor) -> Tensor:
+            rows, length = ops.shape(tensor)
+            padded = ops.pad(tensor, [(0, -rows % parts), (0, 0)])
+            return ops.reshape(padded, (parts, -(-rows // parts), length))
+
+        return keras.tree.map_structure(stacked, self)
+
+
+class Sums(NamedTuple):
+    """Totals over real tokens. Unlike means, they add up over micro-batches and replicas."""
+
+    loss: Tensor
+    correct: Tensor
+    tokens: Tensor
+
+    def logs(self) -> dict[str, Tensor]:
+        return {
+            "loss": ops.divide_no_nan(self.loss, self.tokens),
+            "token_accuracy": ops.divide_no_nan(self.correct, self.tokens),
+            "tokens": self.tokens,
+        }
+
+
+def add_nests(first: Any, second: Any) -> Any:
+    return keras.tree.map_structure(lambda left, right: left + right, first, second)

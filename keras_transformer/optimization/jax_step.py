@@ -1,0 +1,60 @@
+"""The built-in loss on JAX, where a step is a pure function of all the variables."""
+
+from typing import Any
+
+import jax
+import keras
+from keras import ops
+
+from keras_transformer.optimization.batch import Sums, WeightedBatch, add_nests
+
+
+def train_step(model: Any, state: tuple, data: Any) -> tuple[dict, tuple]:
+    weights, others, optimizer_state, metrics = state
+    batch = WeightedBatch.of(data)
+    all_tokens, parts = ops.sum(batch.weights), model._accumulation_steps
+
+    def objective(weights: list, others: list, metrics: list, part: WeightedBatch) -> tuple:
+        with _scope(model, weights, others, metrics, optimizer_state) as scope:
+            loss, sums = model._objective(part, all_tokens, training=True, shares=parts)
+            loss = model.optimizer.scale_loss(loss)
+        others = _values(scope, model.non_trainable_variables)
+        return loss, (sums, others, _values(scope, model.metrics_variables))
+
+    def add_part(carry: tuple, part: WeightedBatch) -> tuple:
+        totals, others, metrics = carry
+        gradients, (sums, others, metrics) = jax.grad(objective, has_aux=True)(
+            weights, others, metrics, part
+        )
+        return (add_nests(totals, (gradients, sums)), others, metrics), None
+
+    zeros = (jax.tree.map(ops.zeros_like, weights), Sums(*ops.zeros((3,), "float32")))
+    start = (zeros, list(others), list(metrics))
+    (gradients, sums), others, metrics = jax.lax.scan(add_part, start, batch.split(parts))[0]
+    weights, optimizer_state = model.optimizer.stateless_apply(optimizer_state, gradients, weights)
+    with _scope(model, weights, others, metrics) as scope:
+        logs = model._record(sums) | sums.logs()
+    return logs, (weights, others, optimizer_state, _values(scope, model.metrics_variables))
+
+
+def test_step(model: Any, state: tuple, data: Any) -> tuple[dict, tuple]:
+    weights, others, metrics = state
+    batch = WeightedBatch.of(data)
+    with _scope(model, weights, others, metrics) as scope:
+        _, sums = model._objective(batch, ops.sum(batch.weights), training=False)
+        logs = model._record(sums) | sums.logs()
+    return logs, (weights, others, _values(scope, model.metrics_variables))
+
+
+def _scope(
+    model: Any, weights: list, others: list, metrics: list, optimizer_state: list | None = None
+) -> keras.StatelessScope:
+    variables = model.trainable_variables + model.non_trainable_variables + model.metrics_variables
+    mapping = list(zip(variables, [*weights, *others, *metrics], strict=True))
+    if optimizer_state is not None:
+        mapping += zip(model.optimizer.variables, optimizer_state, strict=True)
+    return keras.StatelessScope(state_mapping=mapping)
+
+
+def _values(scope: keras.StatelessScope, variables: list) -> list:
+    return [scope.get_current_value(variable) for variable in variables]

@@ -1,0 +1,87 @@
+"""Label-smoothed cross-entropy: section 5.4 of the paper."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_transformer.backend import Tensor, take_per_row
+
+
+class TokenLosses(NamedTuple):
+    """Float32 values for each token."""
+
+    cross_entropy: Tensor
+    correct: Tensor  # 1 where no token is likelier than the target
+    disagreement: Tensor  # The mean of the two KL divergences between paired rows
+
+
+def smoothed_cross_entropy(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """The plain form: (..., vocabulary) logits and (...) ids give (...) losses.
+
+    The target keeps 1 - smoothing, and the rest is spread over the whole vocabulary.
+    """
+    logits = ops.cast(logits, "float32")
+    rows = ops.reshape(logits, (-1, logits.shape[-1]))
+    chosen = take_per_row(rows, ops.reshape(ops.cast(targets, "int32"), (-1, 1)))[:, 0]
+    expected = (1 - smoothing) * chosen + smoothing * ops.mean(rows, axis=-1)
+    return ops.reshape(ops.logsumexp(rows, axis=-1) - expected, ops.shape(targets))
+
+
+def fused_token_losses(
+    states: Tensor, table: Tensor, targets: Tensor, smoothing: float, paired: bool = False
+) -> TokenLosses:
+    """The same loss from (tokens, width) states y and the (vocabulary, width) output table E.
+
+    The logits are linear in E, so with t = (1 - smoothing) E[target] + smoothing mean(E) the loss
+    is logsumexp(y Eᵀ) - y·t, and only the first term is as wide as the vocabulary.
+
+    With `paired`, the two halves of the rows are the same tokens under different dropout. The
+    gradient of their disagreement takes each half's distribution as a fixed target for the other.
+    """
+    table = ops.cast(table, "float32")
+    wanted = (1 - smoothing) * ops.take(table, targets, axis=0) + smoothing * ops.mean(table, axis=0)
+    terms = _softmax_terms(states, ops.cast(table, states.dtype), targets, paired)
+    return TokenLosses(
+        cross_entropy=terms[0] - ops.sum(ops.cast(states, "float32") * wanted, axis=-1),
+        correct=ops.stop_gradient(terms[1]),
+        disagreement=terms[2],
+    )
+
+
+def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool) -> Tensor:
+    """(3, tokens): logsumexp of the logits, whether the target is the likeliest, disagreement."""
+
+    def gap_to_pair(rows: Tensor) -> Tensor:
+        return rows - ops.roll(rows, ops.shape(rows)[0] // 2, axis=0)
+
+    @ops.custom_gradient
+    def terms(states: Tensor, table: Tensor) -> tuple[Tensor, Callable]:
+        logits = ops.cast(ops.matmul(states, ops.transpose(table)), "float32")
+        probabilities = ops.softmax(logits)
+        highest = ops.max(probabilities, axis=-1)
+        # Reading logsumexp off the likeliest token saves a second pass of exponentials.
+        log_sum = ops.max(logits, axis=-1) - ops.log(highest)
+        correct = ops.cast(take_per_row(probabilities, targets[:, None])[:, 0] >= highest, "float32")
+        probabilities = ops.cast(probabilities, states.dtype)
+        expected = ops.cast(ops.matmul(probabilities, table), "float32")
+        wide_states = ops.cast(states, "float32")
+        disagreement = ops.zeros_like(log_sum)
+        if paired:  # KL(p, q) + KL(q, p) = (p - q)·(z - z') = (p E - q E)·(y - y')
+            disagreement = ops.sum(gap_to_pair(expected) * gap_to_pair(wide_states), axis=-1) / 2
+
+        def gradient(*args: Tensor, upstream: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            upstream = args[0] if upstream is None else upstream
+
+            def weighted(rows: Tensor) -> Tensor:
+                total = upstream[0][:, None] * rows
+                if paired:
+                    total = total + upstream[2][:, None] * gap_to_pair(rows)
+                return ops.cast(total, states.dtype)
+
+            d_table = ops.matmul(ops.transpose(weighted(wide_states)), probabilities)
+            return weighted(expected), ops.transpose(d_table)
+
+        return ops.stack([log_sum, correct, disagreement]), gradient
+
+    return terms(states, table)

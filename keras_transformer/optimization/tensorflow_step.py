@@ -1,0 +1,86 @@
+"""The built-in loss on TensorFlow: the same update on any number of replicas."""
+
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_transformer.backend import Tensor, while_loop, xla_function
+from keras_transformer.optimization.batch import Sums, WeightedBatch, add_nests
+
+
+def train_step(model: Any, data: Any) -> dict[str, Tensor]:
+    batch = WeightedBatch.of(data)
+    # Collectives and the optimizer stay outside XLA, where a strategy can run them.
+    all_tokens = _sum_over_replicas(tf.reduce_sum(batch.weights))
+    compute = functools.partial(_accumulated_gradients, model)
+    gradients, sums = (xla_function(compute) if model._xla_step else compute)(batch, all_tokens)
+    if _inspects_gradients(model.optimizer):
+        gradients = _total_on_first_replica(gradients)
+    model.optimizer.apply(gradients, model.trainable_variables)
+    return _logs(model, sums)
+
+
+def test_step(model: Any, data: Any) -> dict[str, Tensor]:
+    batch = WeightedBatch.of(data)
+    _, sums = model._objective(batch, tf.reduce_sum(batch.weights), training=False)
+    return _logs(model, sums)
+
+
+def logs_for_strategy(logs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Between workers, Keras averages logs along a first axis, which scalars lack."""
+    if isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
+        return {name: value[None] for name, value in logs.items()}
+    return logs
+
+
+def _accumulated_gradients(
+    model: Any, batch: WeightedBatch, all_tokens: Tensor
+) -> tuple[list[Tensor], Sums]:
+    variables = [variable.value for variable in model.trainable_variables]
+    parts = model._accumulation_steps
+    shares = parts * tf.distribute.get_strategy().num_replicas_in_sync
+
+    def gradients_of(part: WeightedBatch) -> tuple[list[Tensor], Sums]:
+        with tf.GradientTape() as tape:
+            objective, sums = model._objective(part, all_tokens, training=True, shares=shares)
+            objective = model.optimizer.scale_loss(objective)
+        gradients = tape.gradient(objective, variables, unconnected_gradients="zero")
+        return [tf.convert_to_tensor(gradient) for gradient in gradients], sums
+
+    if parts == 1:
+        return gradients_of(batch)
+    stacked = batch.split(parts)
+
+    def add_part(state: tuple) -> tuple:
+        index, totals = state
+        part = keras.tree.map_structure(lambda tensor: tf.gather(tensor, index), stacked)
+        return index + 1, add_nests(totals, gradients_of(part))
+
+    zeros = ([tf.zeros(variable.shape, variable.dtype) for variable in variables], Sums(0.0, 0.0, 0.0))
+    return while_loop(lambda state: state[0] < parts, add_part, (0, zeros))[1]
+
+
+def _sum_over_replicas(nest: Any) -> Any:
+    return tf.distribute.get_replica_context().all_reduce("SUM", nest)
+
+
+def _inspects_gradients(optimizer: Any) -> bool:
+    """Keras clips, and looks for overflow, on each replica before it adds their gradients up."""
+    return tf.distribute.get_strategy().num_replicas_in_sync > 1 and bool(
+        isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        or optimizer.global_clipnorm
+        or optimizer.clipnorm
+        or optimizer.clipvalue
+    )
+
+
+def _total_on_first_replica(gradients: list[Tensor]) -> list[Tensor]:
+    """Shows the optimizer the whole gradient once. An overflow reaches all, as inf * 0 is NaN."""
+    is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+    return [total * tf.cast(is_first, total.dtype) for total in _sum_over_replicas(gradients)]
+
+
+def _logs(model: Any, sums: Sums) -> dict[str, Tensor]:
+    return model._record(sums) | Sums(*tf.unstack(_sum_over_replicas(tf.stack(sums)))).logs()

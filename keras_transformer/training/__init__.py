@@ -1,0 +1,1 @@
+"""What `keras-transformer train` does."""

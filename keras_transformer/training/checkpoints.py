@@ -1,0 +1,139 @@
+"""The callback that makes a run safe to interrupt."""
+
+import contextlib
+import logging
+import math
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+from keras_transformer.data.corpus import PathLike
+from keras_transformer.errors import (
+    InputError,
+    TrainingError,
+    TrainingInterrupted,
+    check_at_least,
+)
+from keras_transformer.training.checkpoint_store import CheckpointStore
+from keras_transformer.training.step_callback import Logs, StepCallback
+from keras_transformer.training.strategy import is_chief, sum_over_workers
+
+_LOG = logging.getLogger("keras_transformer")
+
+
+class Checkpoints(StepCallback):
+    """Saves weights, optimizer and dropout state atomically, for any compiled and built model.
+
+    Call `restore` before `fit`, and start the data at the step that it returns. Ctrl-C and SIGTERM
+    save and raise `KeyboardInterrupt`. A NaN loss raises `TrainingError` and saves nothing.
+
+    Args:
+        folder: Where the checkpoints go. Only the chief worker writes.
+        every: Steps between checkpoints. There is also one when training ends.
+        keep: How many to keep; at least 2, so that a damaged one has a forerunner.
+    """
+
+    def __init__(self, folder: PathLike, every: int = 1000, *, keep: int = 5) -> None:
+        super().__init__(every)
+        check_at_least(1, keep=keep)
+        self._store = CheckpointStore(Path(folder))
+        self._every, self._keep = every, keep
+        self._saved_step: int | None = None
+        self._signal = 0
+        self._old_handlers: dict[int, Any] = {}
+
+    def restore(self, model: Any) -> int:
+        """Loads the newest sound checkpoint into a compiled model. Returns its step, or 0."""
+        if not (model.compiled and model.built):
+            raise InputError("`restore` needs a model that is built and compiled.")
+        steps = self._store.steps()
+        step = next((step for step in reversed(steps) if self._store.is_sound(step)), 0)
+        if steps and not step:
+            raise InputError(f"Every checkpoint in {self._store.folder} is damaged.")
+        for damaged in (each for each in steps if each > step):
+            path = self._store.path(damaged)
+            _LOG.warning("%s is damaged; going back to step %d.", path, step)
+            if is_chief():
+                path.replace(path.with_suffix(".damaged"))
+        strategy = getattr(model, "distribute_strategy", None)
+        workers, total = sum_over_workers(strategy, [1, step])
+        if total != workers * step:
+            raise InputError(f"The workers see different checkpoints: {self._store.folder} must be shared.")
+        if step:
+            with strategy.scope() if strategy else contextlib.nullcontext():
+                if not model.optimizer.built:
+                    model.optimizer.build(model.trainable_variables)
+                self._store.restore(model, step)
+        self.step = self._saved_step = step
+        return step
+
+    def average(self, model: Any) -> list[int]:
+        """Sets a model's weights to the mean of the last `keep` checkpoints. Returns their steps."""
+        steps = [step for step in self._regular_steps()[-self._keep :] if self._store.is_sound(step)]
+        if not steps:
+            raise InputError(f"There is no checkpoint in {self._store.folder} to average.")
+        model.set_weights(self._store.mean_weights(steps))
+        return steps
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin()
+        newest = max(self._store.steps(), default=0)
+        if newest > (self.step or 0):
+            raise InputError(
+                f"{self._store.folder} has a checkpoint of step {newest}. "
+                "Call `restore(model)` to go on from it, or choose another folder."
+            )
+        self._signal = 0
+        # Kept, because on JAX each use of `self.model` copies the training state back.
+        self._strategy = getattr(self.model, "distribute_strategy", None)
+        if threading.current_thread() is threading.main_thread() and not self._old_handlers:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._old_handlers[number] = signal.signal(number, self._note_signal)
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        try:
+            super().on_train_batch_end(batch, logs)
+        except BaseException:
+            self._release_signals()
+            raise
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        try:
+            self._act(self.step or 0, {})
+        finally:
+            self._release_signals()
+
+    def _after_step(self, step: int, logs: Logs) -> None:
+        if not math.isfinite(float(logs.get("loss", 0))):
+            raise TrainingError(
+                f"The loss is NaN or infinite at step {step}. {self._store.kept()} "
+                "Try a lower learning rate or gradient clipping."
+            )
+        (signals,) = sum_over_workers(self._strategy, [self._signal])
+        if signals:
+            self._act(step, logs)
+            raise TrainingInterrupted(
+                f"Interrupted. Step {step} is saved, and the same command resumes from it.",
+                self._signal or signal.SIGTERM,
+            )
+
+    def _act(self, step: int, logs: Logs) -> None:
+        if step != self._saved_step and is_chief():
+            self._store.save(self.model, step)
+            self._store.remove_all_but(set(self._regular_steps()[-max(self._keep, 2) :]))
+        self._saved_step = step
+
+    def _regular_steps(self) -> list[int]:
+        """The newest, and those on the grid: an interruption does not change what is averaged."""
+        steps = self._store.steps()
+        on_grid = [step for step in steps[:-1] if step % self._every < self._stride]
+        return (on_grid or steps[-2:-1]) + steps[-1:]
+
+    def _note_signal(self, number: int, frame: Any) -> None:
+        self._signal = number
+        self._release_signals()  # A second Ctrl-C stops at once.
+
+    def _release_signals(self) -> None:
+        while self._old_handlers:
+            signal.signal(*self._old_handlers.popitem())

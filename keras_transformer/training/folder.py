@@ -1,0 +1,95 @@
+"""A training folder: who may write to it, and what a resumed run must have in common with it."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from keras_transformer.errors import InputError
+from keras_transformer.files import DRAFT_PREFIX, replacing_file
+from keras_transformer.model_folder import SETTINGS_FILE, TOKENIZER_FILE, read_versioned_json
+from keras_transformer.training.checkpoint_store import CheckpointStore
+
+FORMAT_VERSION = 1
+_RECORD_FILE = "training.json"
+_LOCK_FILE = ".training.lock"
+
+
+class TrainingFolder:
+    """`record` holds the run's `identity` and the `validations` so far, and is saved as JSON."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.logs = path / "logs"
+        self.cache = path / "cache"
+        self.tokenizer = path / TOKENIZER_FILE
+        self.record: dict[str, Any] = {"identity": {}, "validations": {}}
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Locks the folder, which must be new, empty or a training folder."""
+        if self.path.exists() and not (self.path / _RECORD_FILE).exists() and self._holds_files():
+            raise InputError(
+                f"{self.path} exists and is not a training folder. Choose another --output; "
+                "to fine-tune a model, name it with --init-from."
+            )
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / _LOCK_FILE, blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"Another run is already training in {self.path}.") from None
+        try:
+            if not (self.path / _RECORD_FILE).exists():
+                self.save_record()
+            yield
+        except InputError:
+            if is_new and not self.has_progress():
+                shutil.rmtree(self.path, ignore_errors=True)  # A refused run leaves nothing behind.
+            raise
+        finally:
+            lock.release()
+
+    def has_progress(self) -> bool:
+        return bool(CheckpointStore(self.checkpoints).steps())
+
+    def load_record(self) -> None:
+        """Takes up the stored record, unless the run ended before its first checkpoint."""
+        if self.has_progress():
+            self.record = read_versioned_json(self.path / _RECORD_FILE, FORMAT_VERSION, tuple(self.record))
+        elif (self.path / SETTINGS_FILE).exists():
+            raise InputError(
+                f"{self.path} holds a model but no checkpoint to resume from. "
+                "Choose another --output, and name this one with --init-from."
+            )
+
+    def save_record(self) -> None:
+        with replacing_file(self.path / _RECORD_FILE) as draft:
+            content = self.record | {"format_version": FORMAT_VERSION}
+            draft.write_text(json.dumps(content, indent=2) + "\n")
+
+    def require_same(self, facts: dict[str, Any]) -> None:
+        """Records facts about a new run, and refuses to resume an old one that differs in them."""
+        stored = self.record["identity"]
+        changed = [
+            f"{name} was {stored[name]} and is now {value}"
+            for name, value in facts.items()
+            if stored.get(name, value) != value
+        ]
+        if changed:
+            raise InputError(
+                f"Cannot resume {self.path}: {'; '.join(changed)}. "
+                "Choose another --output, with --init-from to start from this model."
+            )
+        stored.update(facts)
+
+    def _holds_files(self) -> bool:
+        return not self.path.is_dir() or any(
+            not file.name.startswith((DRAFT_PREFIX, _LOCK_FILE)) for file in self.path.iterdir()
+        )

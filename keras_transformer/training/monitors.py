@@ -1,0 +1,152 @@
+"""Callbacks that show how training goes: TensorBoard curves, BLEU and attention pictures."""
+
+import io
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import keras
+
+from keras_transformer.data.corpus import PathLike
+from keras_transformer.data.tokenizer import Tokenizer
+from keras_transformer.errors import InputError
+from keras_transformer.evaluation import Evaluation
+from keras_transformer.model_folder import portable_copy
+from keras_transformer.plots import check_plottable, plot_attention, save_figure
+from keras_transformer.training.event_log import EventLog
+from keras_transformer.training.step_callback import Logs, StepCallback
+from keras_transformer.translator import Translator
+
+_SAMPLE_TRANSLATIONS = 8
+
+
+class TensorBoard(StepCallback):
+    """Logs loss, accuracy, learning rate and tokens a second by step, in `log_dir/train`.
+
+    Each point is the mean over the tokens of the last `every` steps.
+    """
+
+    def __init__(self, log_dir: PathLike, every: int = 20) -> None:
+        super().__init__(every)
+        self._log = EventLog(Path(log_dir, "train"))
+        self._steps: list[Logs] = []
+        self._seconds = self._began = 0.0
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        self._began = time.perf_counter()
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self._steps:
+            self._act(self.step or 0, {})
+
+    def _after_step(self, step: int, logs: Logs) -> None:
+        self._steps.append({name: float(value) for name, value in logs.items()})
+        self._seconds += time.perf_counter() - self._began
+
+    def _act(self, step: int, logs: Logs) -> None:
+        weights = [each.pop("tokens", None) for each in self._steps]
+        tokens = sum(weight or 0 for weight in weights)
+        values = self._steps[-1]  # Under a loss of the user's, Keras's logs are means already.
+        if tokens:
+            for name in ("loss", "token_accuracy"):
+                total = sum(each[name] * n for each, n in zip(self._steps, weights, strict=True))
+                values[name] = total / tokens
+            values.setdefault("accuracy", values.pop("token_accuracy"))
+            values["tokens_per_second"] = tokens / self._seconds
+        values["learning_rate"] = float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        self._log.scalars(step, values)
+        self._steps, self._seconds = [], 0.0
+
+
+class _TranslatingCallback(StepCallback):
+    def __init__(self, tokenizer: Tokenizer, every: int | None, log_folder: Path | None) -> None:
+        super().__init__(every)
+        self._tokenizer = tokenizer
+        self._log = EventLog(log_folder)
+        self._translator: Translator | None = None
+
+    def _current_translator(self) -> Translator:
+        """A copy outside any strategy, so that one worker can translate while the others wait."""
+        model = self.model
+        if self._translator is None:
+            self._translator = Translator(portable_copy(model), self._tokenizer, num_beams=1)
+        self._translator.model.set_weights(model.get_weights())
+        return self._translator
+
+
+class Bleu(_TranslatingCallback):
+    """Translates validation pairs, and measures BLEU, chrF and perplexity.
+
+    Args:
+        pairs: (source, reference) strings.
+        tokenizer: The model's tokenizer.
+        every: Steps between evaluations. By default it runs after each epoch and adds `val_bleu`,
+            `val_chrf` and `val_perplexity` to the logs, for `EarlyStopping` and the like.
+        log_dir: Also write the scores and sample translations to `log_dir/validation`.
+        num_beams: 1 is greedy search, the fastest.
+
+    `history` maps each step to its `Evaluation`.
+    """
+
+    def __init__(
+        self,
+        pairs: Iterable[tuple[str, str]],
+        tokenizer: Tokenizer,
+        every: int | None = None,
+        *,
+        log_dir: PathLike | None = None,
+        num_beams: int = 1,
+    ) -> None:
+        super().__init__(tokenizer, every, None if log_dir is None else Path(log_dir, "validation"))
+        self._pairs = [pair for pair in pairs if pair[0].strip() and pair[1].strip()]
+        if not self._pairs:
+            raise InputError("The validation text has no pair with text on both sides.")
+        self._num_beams = num_beams
+        self.history: dict[int, Evaluation] = {}
+
+    def _act(self, step: int, logs: Logs) -> None:
+        result = self._evaluate(self._current_translator(), step)
+        if not self.every:
+            logs.update(val_bleu=result.bleu, val_chrf=result.chrf, val_perplexity=result.perplexity)
+
+    def _evaluate(self, translator: Translator, step: int | None) -> Evaluation:
+        """Scores a translator. The result is recorded if it belongs to a step."""
+        sources, references = zip(*self._pairs, strict=True)
+        result = translator.evaluate(sources, references, num_beams=self._num_beams, truncate=True)
+        if step is None:
+            return result
+        self.history[step] = result
+        if self._log.enabled:
+            self._log.scalars(step, {n: getattr(result, n) for n in ("bleu", "chrf", "perplexity")})
+            shown = sources[:_SAMPLE_TRANSLATIONS]
+            samples = translator.translate(shown, self._num_beams, truncate=True)
+            rows = zip(shown, samples, references, strict=False)
+            self._log.table(step, "translations", ("Source", "Translation", "Reference"), rows)
+        return result
+
+
+class AttentionImages(_TranslatingCallback):
+    """Draws the three kinds of attention for one source `text` into `log_dir/attention`.
+
+    It runs each `every` steps, or by default after each epoch.
+    """
+
+    def __init__(
+        self, text: str, tokenizer: Tokenizer, log_dir: PathLike, every: int | None = None
+    ) -> None:
+        super().__init__(tokenizer, every, Path(log_dir, "attention"))
+        check_plottable(tokenizer, text)
+        self._text = text
+
+    def _act(self, step: int, logs: Logs) -> None:
+        self._draw(self._current_translator(), step)
+
+    def _draw(self, translator: Translator, step: int) -> None:
+        if not self._log.enabled:
+            return
+        (translation,) = translator.translate([self._text], num_beams=1)
+        for kind in ("encoder", "decoder", "cross"):
+            figure = plot_attention(translator, self._text, translation=translation, kinds=[kind])
+            png = io.BytesIO()
+            save_figure(figure, png)
+            self._log.image(step, f"attention/{kind}", png.getvalue(), figure.canvas.get_width_height())

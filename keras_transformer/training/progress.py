@@ -1,0 +1,60 @@
+"""The progress display of `train`."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+from keras_transformer.training.step_callback import Logs, StepCallback
+
+_SMOOTHING = 0.95
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+class Progress(StepCallback):
+    """A bar with loss, tokens a second and time left. In a log file, a line now and then."""
+
+    def __init__(self, total_steps: int) -> None:
+        super().__init__(every=None)
+        self._total_steps = total_steps
+        self._bar: tqdm | None = None
+        self._loss = self._tokens = self._seconds = self._began = 0.0
+
+    def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        self._began = time.perf_counter()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _after_step(self, step: int, logs: Logs) -> None:
+        tokens = float(logs["tokens"])
+        self._loss = _SMOOTHING * self._loss + float(logs["loss"]) * tokens
+        self._tokens = _SMOOTHING * self._tokens + tokens
+        self._seconds = _SMOOTHING * self._seconds + time.perf_counter() - self._began
+        facts = f"loss {self._loss / self._tokens:.3f}, {self._tokens / self._seconds:,.0f} tokens/s"
+        if self._bar is not None:
+            self._bar.set_postfix_str(facts, refresh=False)
+            self._bar.update()
+            return
+        # The first step builds the graph, and would spoil the speed and the time left.
+        self._loss = self._tokens = self._seconds = 0.0
+        on_terminal = sys.stderr.isatty()
+        self._bar = tqdm(
+            initial=step,
+            total=self._total_steps,
+            smoothing=0,
+            miniters=1,
+            mininterval=0.2 if on_terminal else _SECONDS_BETWEEN_LOG_LINES,
+            bar_format=("{percentage:3.0f}%|{bar}| " if on_terminal else "")
+            + "step {n}/{total}{postfix}, {remaining} left"
+            + ("" if on_terminal else "\n"),
+        )
+
+
+def say(message: str) -> None:
+    """Prints a line without tearing the bar."""
+    if sys.stderr.isatty():
+        tqdm.write(message)
+    else:
+        print(message, flush=True)

@@ -1,0 +1,27 @@
+"""Starts the `keras-transformer` command.
+
+It lives outside the package because these settings must be made before TensorFlow loads, and a
+library must not change its user's environment.
+"""
+
+import os
+import sys
+
+
+def main() -> None:
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
+    screen = os.dup(2)
+    try:
+        if quiet:  # Some start-up lines are written before TensorFlow reads its log level.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        from keras_transformer import cli
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        os.dup2(screen, 2)
+    sys.exit(cli.main())
+
+
+if __name__ == "__main__":
+    main()

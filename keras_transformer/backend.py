@@ -1,5 +1,6 @@
 """What `keras.ops` cannot say: every backend branch of the layers and the search is here."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -21,12 +22,28 @@ elif BACKEND == "jax":
 # The axis along which decoding caches grow: (batch, heads, positions, size).
 GROWING_AXIS = 2
 
+_inside_xla = contextvars.ContextVar("inside_xla", default=False)
+
 
 def xla_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a function of tensors, once for each set of shapes. PyTorch has no XLA."""
     if BACKEND == "tensorflow":
-        return tf.function(function, jit_compile=True, autograph=False)
+        return _tensorflow_xla_function(function)
     return jax.jit(function) if BACKEND == "jax" else function
+
+
+def _tensorflow_xla_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside another such function it is inlined: XLA fails on nested gradients in a loop."""
+
+    @tf.function(jit_compile=True, autograph=False)
+    def compiled(*arguments: Any) -> Any:
+        token = _inside_xla.set(True)
+        try:
+            return function(*arguments)
+        finally:
+            _inside_xla.reset(token)
+
+    return lambda *arguments: (function if _inside_xla.get() else compiled)(*arguments)
 
 
 def has_gpu() -> bool:
@@ -61,6 +78,13 @@ def random_keep_mask(like: Tensor, rate: float, seed: Tensor) -> Tensor:
     words = tf.random.stateless_uniform([(count + 1) // 2], seed, None, None, tf.int32)
     halves = tf.reshape(tf.bitcast(words, tf.int16), [-1])[:count]
     return tf.reshape(halves, tf.shape(like)) >= int(rate * 2**16) - 2**15
+
+
+def softmax(scores: Tensor) -> Tensor:
+    """Over the last axis. `ops.softmax` warns when that has size 1, as it may in decoding."""
+    if BACKEND == "tensorflow":
+        return tf.nn.softmax(scores)
+    return jax.nn.softmax(scores) if BACKEND == "jax" else scores.softmax(-1)
 
 
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:

@@ -22,7 +22,9 @@ from keras_transformer.streaming import stream
 from keras_transformer.training.config import TrainingConfig
 
 _NAME = "keras-transformer"
-Model = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL", help="A model folder.")]
+Model = Annotated[
+    Path, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL", help="A model folder.")
+]
 
 
 def demo(output: Path = Path("runs/demo")) -> None:
@@ -82,7 +84,9 @@ def score(model: Model, source: Path, target: Path, encoding: str = "utf-8") -> 
         encoding: The encoding of both files.
     """
     sources, targets = _both_sides(source, target, encoding)
-    print(*(f"{value:.4f}" for value in kt.Translator.load(model).score(sources, targets)), sep="\n")
+    print(
+        *(f"{value:.4f}" for value in kt.Translator.load(model).score(sources, targets)), sep="\n"
+    )
 
 
 def evaluate(

@@ -36,9 +36,14 @@ class Runner:
         key = (num_beams, length_penalty)
         if key not in self._searches:
             options = {"num_beams": num_beams, "length_penalty": length_penalty}
-            options |= {"suppressed_token_ids": self._suppressed, "fixed_shapes": self._fixed_shapes}
+            options |= {
+                "suppressed_token_ids": self._suppressed,
+                "fixed_shapes": self._fixed_shapes,
+            }
             self._searches[key] = self._compiled(lambda ids: self._model.search(ids, **options), 1)
-        for indices, shape in self._batches([len(row) for row in sources], SEARCH_BUDGET // num_beams):
+        for indices, shape in self._batches(
+            [len(row) for row in sources], SEARCH_BUDGET // num_beams
+        ):
             token_ids, scores = self._searches[key](padded([sources[i] for i in indices], shape))
             yield from zip(indices, token_ids, scores, strict=False)  # Drops rows of padding
 
@@ -57,7 +62,9 @@ class Runner:
         losses = smoothed_cross_entropy(logits, labels, smoothing=0.0)
         return -ops.sum(ops.where(ops.equal(labels, PAD_ID), 0.0, losses), axis=1)
 
-    def _batches(self, lengths: list[int], budget: int) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+    def _batches(
+        self, lengths: list[int], budget: int
+    ) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
         order = np.argsort(lengths, kind="stable")
         widths = np.array(lengths, np.int64)[order] + 1
         if self._fixed_shapes:

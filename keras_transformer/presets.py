@@ -38,9 +38,7 @@ class Recipe:
             total_steps=total_steps,
             cooldown_steps=round(self.cooldown * max((total_steps or 0) - self.warmup_steps, 0)),
         )
-        return FusedAdam(
-            schedule, beta_1=0.9, beta_2=0.98, epsilon=1e-9, global_clipnorm=clip_norm
-        )
+        return FusedAdam(schedule, beta_1=0.9, beta_2=0.98, epsilon=1e-9, global_clipnorm=clip_norm)
 
 
 @dataclasses.dataclass(frozen=True)

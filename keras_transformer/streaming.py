@@ -13,7 +13,9 @@ _CHUNK_LINES = 1000
 _PAUSE_SECONDS = 0.1
 
 
-def stream(translate: Callable[[list[str]], list[Result]], lines: Iterator[str]) -> Iterator[list[Result]]:
+def stream(
+    translate: Callable[[list[str]], list[Result]], lines: Iterator[str]
+) -> Iterator[list[Result]]:
     """Applies `translate` to chunks of lines. A chunk ends when it is full or the input pauses."""
     done = 0
     for chunk in _chunks(lines):

@@ -129,8 +129,14 @@ class Transformer(TokenModel):
 
         def positions(name: str) -> Any:
             if self.positions == "learned":
-                return built(LearnedPositionalEncoding(self.max_length, dtype=dtype, name=name), shape)
-            return PositionalEncoding(dtype=dtype, name=name) if self.positions == "sinusoidal" else None
+                return built(
+                    LearnedPositionalEncoding(self.max_length, dtype=dtype, name=name), shape
+                )
+            return (
+                PositionalEncoding(dtype=dtype, name=name)
+                if self.positions == "sinusoidal"
+                else None
+            )
 
         def final_norm(name: str) -> Any:
             norm = LayerNorm(self.layer_norm_epsilon, dtype=dtype, name=name)
@@ -175,7 +181,9 @@ class Transformer(TokenModel):
     ) -> Tensor:
         """Logits for (batch, length) ids, given `encode`'s result and `encoder_token_ids != 0`."""
         token_ids = _token_ids("decoder_token_ids", decoder_token_ids)
-        return self._logits(self._decode(token_ids, encoder_sequence, encoder_padding_mask, training))
+        return self._logits(
+            self._decode(token_ids, encoder_sequence, encoder_padding_mask, training)
+        )
 
     def attention_scores(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """(batch, layers, heads, queries, keys) weights under "encoder", "decoder" and "cross"."""
@@ -269,7 +277,12 @@ class Transformer(TokenModel):
         return self.encoder_norm.call(x, training) if self.normalize_first else x
 
     def _decode(
-        self, token_ids: Tensor, memory: Tensor, memory_mask: Tensor, training: Any, found: Any = None
+        self,
+        token_ids: Tensor,
+        memory: Tensor,
+        memory_mask: Tensor,
+        training: Any,
+        found: Any = None,
     ) -> Tensor:
         x = self._embed(token_ids, self.decoder_positions, training=training)
         masks = (ops.not_equal(token_ids, PAD_ID), memory_mask)
@@ -281,7 +294,9 @@ class Transformer(TokenModel):
                 found["cross"].append(weights["cross_attention"])
         return self.decoder_norm.call(x, training) if self.normalize_first else x
 
-    def _embed(self, token_ids: Tensor, positions: Any, start: Any = 0, training: Any = None) -> Tensor:
+    def _embed(
+        self, token_ids: Tensor, positions: Any, start: Any = 0, training: Any = None
+    ) -> Tensor:
         x = look_up(self.token_embedding, token_ids) * math.sqrt(self.hidden_dim)
         x = x if positions is None else positions.call(x, start)
         return self.embedding_dropout.call(x, training)

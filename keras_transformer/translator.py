@@ -187,8 +187,8 @@ class Translator:
         inputs, labels = teacher_forcing(padded(source_ids), padded(target_ids))
         scores = self.model.attention_scores(inputs)
         return AttentionMaps(
-            self.tokenizer.pieces(inputs["encoder_token_ids"][0]),
-            self.tokenizer.pieces(labels[0]),
+            self.tokenizer._readable_pieces(inputs["encoder_token_ids"][0]),
+            self.tokenizer._readable_pieces(labels[0]),
             {kind: ops.convert_to_numpy(ops.cast(w[0], "float32")) for kind, w in scores.items()},
         )
 
@@ -202,7 +202,9 @@ class Translator:
         lengths = np.array([len(row) + 1 for row in target_ids])
         return self._runner.log_probabilities(source_ids, target_ids), lengths
 
-    def _encode(self, texts: Iterable[str], truncate: bool = False, side: str = "input") -> list[list[int]]:
+    def _encode(
+        self, texts: Iterable[str], truncate: bool = False, side: str = "input"
+    ) -> list[list[int]]:
         limit, texts = self.max_input_tokens, _as_list(texts)
         most_characters = limit * MAX_CHARACTERS_PER_TOKEN
         rows = self.tokenizer.encode([text[:most_characters] for text in texts])

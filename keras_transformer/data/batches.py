@@ -17,7 +17,9 @@ def bucket_length(length: int) -> int:
     return -(-length // step) * step
 
 
-def padded(rows: Sequence[Sequence[int] | np.ndarray], shape: tuple[int, int] | None = None) -> np.ndarray:
+def padded(
+    rows: Sequence[Sequence[int] | np.ndarray], shape: tuple[int, int] | None = None
+) -> np.ndarray:
     """Rows of ids, each followed by the end token and then padding."""
     shape = shape or (len(rows), max(map(len, rows)) + 1)
     result = np.full(shape, PAD_ID, np.int32)

@@ -77,7 +77,9 @@ class Corpus:
             if format == "jsonl":
                 return tables.json_pairs(lines, name, chosen)
             if format == "csv":
-                return tables.table_pairs(tables.csv_rows(lines, name, delimiter), name, chosen, header)
+                return tables.table_pairs(
+                    tables.csv_rows(lines, name, delimiter), name, chosen, header
+                )
             return tables.table_pairs(tables.tsv_rows(lines, name, quoted), name, chosen, header)
 
         return cls(name, read, (file, chosen, format, header, delimiter, quoted, encoding))
@@ -117,7 +119,9 @@ class Corpus:
 def _aligned_pairs(source: Path, target: Path, encoding: str) -> Iterator[Pair]:
     counts = [0, 0]
     unpaired_text = False
-    for left, right in itertools.zip_longest(read_lines(source, encoding), read_lines(target, encoding)):
+    for left, right in itertools.zip_longest(
+        read_lines(source, encoding), read_lines(target, encoding)
+    ):
         counts[0] += left is not None
         counts[1] += right is not None
         if left is not None and right is not None:

@@ -76,7 +76,9 @@ def as_dataset(batches: TokenBatches, start: int, stop: int | None) -> Any:
     signature = ({"encoder_token_ids": ids, "decoder_token_ids": ids}, ids)
     dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
     options = tf.data.Options()
-    options.autotune.enabled = False  # Nothing to tune, and its thread can hold up the end of `fit`.
+    options.autotune.enabled = (
+        False  # Nothing to tune, and its thread can hold up the end of `fit`.
+    )
     # Every worker makes every batch, and keeps its own rows.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))

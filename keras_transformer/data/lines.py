@@ -42,7 +42,9 @@ def decode_lines(stream: IO[bytes] | Any, name: str, encoding: str = "utf-8") ->
                 if _NOT_TEXT.search(line):
                     raise _undecodable(name, number, encoding)
                 if number == 1 and not line.endswith("\n") and "\r" in line.strip():
-                    raise InputError(f"{name} ends its lines with CR alone. Save it with LF or CRLF.")
+                    raise InputError(
+                        f"{name} ends its lines with CR alone. Save it with LF or CRLF."
+                    )
                 yield line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
     except UnicodeError:
         raise _undecodable(name, number + 1, encoding) from None

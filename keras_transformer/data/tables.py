@@ -85,7 +85,9 @@ def csv_rows(lines: Lines, name: str, delimiter: str | None) -> Rows:
     """Spreadsheets separate cells with commas or, where those mark decimals, with semicolons."""
     declared = re.fullmatch(r"sep=(.)", next(lines(), ""))
     if declared:
-        return _quoted_rows(itertools.chain([""], itertools.islice(lines(), 1, None)), name, declared[1])
+        return _quoted_rows(
+            itertools.chain([""], itertools.islice(lines(), 1, None)), name, declared[1]
+        )
     if delimiter is None:
         fitting = [each for each in ",;\t" if _has_even_columns(lines, each)]
         if len(fitting) > 1:

@@ -1,5 +1,6 @@
 """Text pairs from TensorFlow Datasets."""
 
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,8 @@ def prepared_builder(name: str, languages: tuple[str, str], split: str, data_dir
     try:
         builder = tfds.builder(name, data_dir=data_dir)
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
-        raise InputError(f"TFDS cannot find {name}: {str(error).splitlines()[0]}") from None
+        reason = textwrap.shorten(str(error), 600)  # It may list every dataset.
+        raise InputError(f"TFDS cannot find {name}: {reason}") from None
     keys = list(builder.info.features)
     if not set(languages) <= set(keys):
         raise InputError(f"--languages {' '.join(languages)} must be two of {name}'s keys, {keys}.")
@@ -32,6 +34,8 @@ def prepared_builder(name: str, languages: tuple[str, str], split: str, data_dir
 def read_pairs(builder: Any, languages: tuple[str, str], split: str) -> Iterator[tuple[str, str]]:
     """By language key, because `as_supervised` has one fixed direction."""
     source, target = languages
-    for rows in builder.as_dataset(split=split, shuffle_files=False).batch(4096).as_numpy_iterator():
+    for rows in (
+        builder.as_dataset(split=split, shuffle_files=False).batch(4096).as_numpy_iterator()
+    ):
         for left, right in zip(rows[source], rows[target], strict=True):
             yield left.decode(errors="replace"), right.decode(errors="replace")

@@ -65,7 +65,7 @@ class Tokenizer:
         sample = _sample(texts, sample_size)
         if not sample:
             raise InputError(
-                f"There is no line of 1 to {_LONGEST_TRAINING_LINE} bytes to learn a vocabulary from."
+                f"The text has no line of 1 to {_LONGEST_TRAINING_LINE} bytes to learn pieces from."
             )
         model = io.BytesIO()
         with tempfile.TemporaryDirectory() as folder:
@@ -110,6 +110,11 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_bytes(self.model_proto)
+
+    def _readable_pieces(self, token_ids: Iterable[int]) -> list[str]:
+        """`pieces`, with a byte that is a printable character shown as that character."""
+        characters = {f"<0x{byte:02X}>": chr(byte) for byte in range(0x21, 0x7F)}
+        return [characters.get(piece, piece) for piece in self.pieces(token_ids)]
 
     def _control_byte_ids(self) -> list[int]:
         """The byte pieces that would put a line break, a tab or the like into a translation."""

@@ -109,7 +109,9 @@ def _run_shrinking(advance: Callable[[_Search], _Search], start: _Search) -> Sea
         now, rows, results = state
         now = while_loop(few_are_done, advance, now, resizable=True)
         results = keras.tree.map_structure(
-            lambda old, new: ops.scatter_update(old, rows[:, None], new), results, now.beams.finished
+            lambda old, new: ops.scatter_update(old, rows[:, None], new),
+            results,
+            now.beams.finished,
         )
         left = ops.cast(ops.nonzero(ops.logical_not(now.beams.done))[0], "int32")
         beams, cache, rows = _select((now.beams, now.cache, rows), left)

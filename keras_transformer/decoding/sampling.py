@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_transformer.backend import Tensor, take_per_row, while_loop
+from keras_transformer.backend import Tensor, softmax, take_per_row, while_loop
 from keras_transformer.decoding.step import SearchResult, Step, next_logits, read_prompt
 from keras_transformer.errors import InputError, check_at_least, check_positive
 
@@ -61,7 +61,7 @@ def sample(
     def choose(logits: Tensor, position: Tensor) -> Tensor:
         size = logits.shape[-1]
         ranked, token_ids = ops.top_k(logits / temperature, min(top_k or size, size))
-        shares = ops.softmax(ranked)
+        shares = softmax(ranked)
         if top_p is not None:
             shares = ops.where(ops.cumsum(shares, axis=-1) - shares < top_p, shares, 0.0)
         bounds = ops.cumsum(shares, axis=-1)
@@ -107,6 +107,8 @@ def _follow(
         ended = ops.equal(chosen, -1 if end_token_id is None else end_token_id)
         return _Progress(now.position + 1, chosen, ops.logical_or(now.done, ended), result, cache)
 
-    empty = SearchResult(ops.zeros((batch, max_new_tokens), "int32"), ops.zeros((batch,), "float32"))
+    empty = SearchResult(
+        ops.zeros((batch, max_new_tokens), "int32"), ops.zeros((batch,), "float32")
+    )
     start = _Progress(ops.zeros((), "int32"), last_ids, ops.zeros((batch,), "bool"), empty, cache)
     return while_loop(unfinished, advance, start).result

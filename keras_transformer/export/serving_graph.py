@@ -38,7 +38,7 @@ class _Server:
         return {"translation": translation, "score": score, "error": error}
 
     def _translate(self, sources: tf.RaggedTensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Translates the rows whose length is not 0, in the batches that `Translator` would make."""
+        """Translates the rows whose length is not 0, in the batches that `Translator` makes."""
         order = tf.argsort(lengths, stable=True)
         widths = tf.gather(lengths, order) + 1
         budget = SEARCH_BUDGET // self.translator.num_beams

@@ -4,7 +4,7 @@ import dataclasses
 
 from keras import ops
 
-from keras_transformer.backend import Tensor
+from keras_transformer.backend import Tensor, softmax
 from keras_transformer.errors import InputError
 from keras_transformer.layers.dropout import drop
 from keras_transformer.layers.masks import all_of, attention_mask_of
@@ -55,7 +55,7 @@ def attend(
 
     Returns the outputs and, on request, the (batch, heads, queries, keys) weights.
     """
-    weights = ops.softmax(attention_scores(query, key, mask, bias), axis=-1)
+    weights = softmax(attention_scores(query, key, mask, bias))
     weights = ops.cast(weights, value.dtype)
     outputs = ops.matmul(drop(weights, dropout, seed), value)
     if mask is not None:
@@ -65,7 +65,9 @@ def attend(
     return outputs, weights if return_weights else None
 
 
-def attention_scores(query: Tensor, key: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+def attention_scores(
+    query: Tensor, key: Tensor, mask: Tensor | None, bias: Tensor | None
+) -> Tensor:
     """The float32 input of the softmax: (..., queries, keys)."""
     # Scaling before the product keeps float16 in range.
     scores = ops.matmul(query * query.shape[-1] ** -0.5, transposed(key))

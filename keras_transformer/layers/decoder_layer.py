@@ -152,5 +152,7 @@ class DecoderLayer(Block):
             raise InputError("`encoder_sequence` is None, but this layer was built with one.")
         if encoder_sequence is not None:
             if not self._encoder_width:
-                raise InputError("`encoder_sequence` must be None: this layer was built without one.")
+                raise InputError(
+                    "`encoder_sequence` must be None: this layer was built without one."
+                )
             sequence_width("encoder_sequence", encoder_sequence.shape, self._encoder_width)

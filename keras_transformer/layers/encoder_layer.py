@@ -57,7 +57,9 @@ class EncoderLayer(Block):
             inputs_mask: Filled by Keras otherwise.
         """
         sequence_width("inputs", inputs.shape, self._width)
-        real = padding_mask_of(inputs, padding_mask=padding_mask, mask=mask, inputs_mask=inputs_mask)
+        real = padding_mask_of(
+            inputs, padding_mask=padding_mask, mask=mask, inputs_mask=inputs_mask
+        )
         x, weights = self._apply_attention(
             self.self_attention,
             self.self_attention_residual,

@@ -20,7 +20,11 @@ def padding_mask_of(sequence: Tensor, **masks: Tensor | None) -> Tensor | None:
     """Joins masks, given by argument name, that must each be (batch, length) as `sequence` is."""
     sizes = {"batch": sequence.shape[0], "length": sequence.shape[1]}
     return all_of(
-        *(_checked(name, mask, sizes, ("batch",)) for name, mask in masks.items() if mask is not None)
+        *(
+            _checked(name, mask, sizes, ("batch",))
+            for name, mask in masks.items()
+            if mask is not None
+        )
     )
 
 

@@ -112,7 +112,9 @@ class MultiHeadAttention(SequenceLayer):
         masks = [
             None if real_queries is None else real_queries[:, None, :, None],
             None if real_keys is None else real_keys[:, None, None, :],
-            attention_mask_of("attention_mask", attention_mask, query, key.shape[1], self.num_heads),
+            attention_mask_of(
+                "attention_mask", attention_mask, query, key.shape[1], self.num_heads
+            ),
         ]
         core = _compiled_core if self.use_xla else _core
         block_size = self.attention_block_size or (self.attention_window and _WINDOW_BLOCK_SIZE)
@@ -222,7 +224,9 @@ class MultiHeadAttention(SequenceLayer):
         sequence_width("key", key.shape, self._widths[1])
         lengths = (key.shape[1], value.shape[1])
         if all(isinstance(length, int) for length in lengths) and lengths[0] != lengths[1]:
-            raise InputError(f"`key` must be as long as `value`, {lengths[1]}, but is {lengths[0]}.")
+            raise InputError(
+                f"`key` must be as long as `value`, {lengths[1]}, but is {lengths[0]}."
+            )
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | arguments_of(self, MultiHeadAttention)

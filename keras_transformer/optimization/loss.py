@@ -40,7 +40,9 @@ def fused_token_losses(
     gradient of their disagreement takes each half's distribution as a fixed target for the other.
     """
     table = ops.cast(table, "float32")
-    wanted = (1 - smoothing) * ops.take(table, targets, axis=0) + smoothing * ops.mean(table, axis=0)
+    wanted = (1 - smoothing) * ops.take(table, targets, axis=0) + smoothing * ops.mean(
+        table, axis=0
+    )
     terms = _softmax_terms(states, ops.cast(table, states.dtype), targets, paired)
     return TokenLosses(
         cross_entropy=terms[0] - ops.sum(ops.cast(states, "float32") * wanted, axis=-1),
@@ -53,7 +55,8 @@ def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool)
     """(3, tokens): logsumexp of the logits, whether the target is the likeliest, disagreement."""
 
     def gap_to_pair(rows: Tensor) -> Tensor:
-        return rows - ops.roll(rows, ops.shape(rows)[0] // 2, axis=0)
+        first, second = ops.split(rows, 2)
+        return ops.concatenate([first - second, second - first])
 
     @ops.custom_gradient
     def terms(states: Tensor, table: Tensor) -> tuple[Tensor, Callable]:
@@ -62,7 +65,9 @@ def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool)
         highest = ops.max(probabilities, axis=-1)
         # Reading logsumexp off the likeliest token saves a second pass of exponentials.
         log_sum = ops.max(logits, axis=-1) - ops.log(highest)
-        correct = ops.cast(take_per_row(probabilities, targets[:, None])[:, 0] >= highest, "float32")
+        correct = ops.cast(
+            take_per_row(probabilities, targets[:, None])[:, 0] >= highest, "float32"
+        )
         probabilities = ops.cast(probabilities, states.dtype)
         expected = ops.cast(ops.matmul(probabilities, table), "float32")
         wide_states = ops.cast(states, "float32")
@@ -72,15 +77,13 @@ def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool)
 
         def gradient(*args: Tensor, upstream: Tensor | None = None) -> tuple[Tensor, Tensor]:
             upstream = args[0] if upstream is None else upstream
-
-            def weighted(rows: Tensor) -> Tensor:
-                total = upstream[0][:, None] * rows
-                if paired:
-                    total = total + upstream[2][:, None] * gap_to_pair(rows)
-                return ops.cast(total, states.dtype)
-
-            d_table = ops.matmul(ops.transpose(weighted(wide_states)), probabilities)
-            return weighted(expected), ops.transpose(d_table)
+            by_sum, by_disagreement = upstream[0][:, None], upstream[2][:, None]
+            d_states, pull = by_sum * expected, by_sum * wide_states
+            if paired:
+                d_states = d_states + by_disagreement * gap_to_pair(expected)
+                pull = pull + gap_to_pair(by_disagreement * wide_states)
+            d_table = ops.matmul(ops.transpose(ops.cast(pull, states.dtype)), probabilities)
+            return ops.cast(d_states, states.dtype), ops.transpose(d_table)
 
         return ops.stack([log_sum, correct, disagreement]), gradient
 

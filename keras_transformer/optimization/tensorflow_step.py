@@ -58,7 +58,10 @@ def _accumulated_gradients(
         part = keras.tree.map_structure(lambda tensor: tf.gather(tensor, index), stacked)
         return index + 1, add_nests(totals, gradients_of(part))
 
-    zeros = ([tf.zeros(variable.shape, variable.dtype) for variable in variables], Sums(0.0, 0.0, 0.0))
+    zeros = (
+        [tf.zeros(variable.shape, variable.dtype) for variable in variables],
+        Sums(0.0, 0.0, 0.0),
+    )
     return while_loop(lambda state: state[0] < parts, add_part, (0, zeros))[1]
 
 

@@ -32,8 +32,12 @@ class CheckpointStore:
         return sorted(int(name[1]) for name in names if name)
 
     def save(self, model: Any, step: int) -> None:
-        arrays = {name: ops.convert_to_numpy(variable) for name, variable in _variables(model).items()}
-        if not all(np.isfinite(arrays[name]).all() for name in arrays if name.startswith("weights/")):
+        arrays = {
+            name: ops.convert_to_numpy(variable) for name, variable in _variables(model).items()
+        }
+        if not all(
+            np.isfinite(arrays[name]).all() for name in arrays if name.startswith("weights/")
+        ):
             raise TrainingError(f"The weights are NaN or infinite at step {step}. {self.kept()}")
         try:
             with replacing_file(self.path(step)) as draft, draft.open("wb") as stream:
@@ -63,7 +67,9 @@ class CheckpointStore:
         for step in steps:
             for name, array in self._read(step, "weights/").items():
                 totals[name] = totals.get(name, 0) + array.astype(np.float64)
-        return [(totals[f"weights/{n}"] / len(steps)).astype(np.float32) for n in range(len(totals))]
+        return [
+            (totals[f"weights/{n}"] / len(steps)).astype(np.float32) for n in range(len(totals))
+        ]
 
     def is_sound(self, step: int) -> bool:
         try:
@@ -73,18 +79,29 @@ class CheckpointStore:
             return False
 
     def remove_all_but(self, steps: set[int]) -> None:
-        for file in [*self.folder.glob(f"{DRAFT_PREFIX}step-*"), *map(self.path, set(self.steps()) - steps)]:
+        for file in [
+            *self.folder.glob(f"{DRAFT_PREFIX}step-*"),
+            *map(self.path, set(self.steps()) - steps),
+        ]:
             file.unlink()
 
     def kept(self) -> str:
         steps = self.steps()
-        return f"The checkpoint of step {steps[-1]} is kept." if steps else "There is no checkpoint yet."
+        return (
+            f"The checkpoint of step {steps[-1]} is kept."
+            if steps
+            else "There is no checkpoint yet."
+        )
 
     def _read(self, step: int, prefix: str = "") -> dict[str, np.ndarray]:
         with np.load(self.path(step)) as archive:
             if archive["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{self.path(step)} is from a later release. Upgrade keras3-transformer.")
-            return {name: archive[name] for name in archive if "/" in name and name.startswith(prefix)}
+                raise InputError(
+                    f"{self.path(step)} is from a later release. Upgrade keras3-transformer."
+                )
+            return {
+                name: archive[name] for name in archive if "/" in name and name.startswith(prefix)
+            }
 
 
 def _variables(model: Any) -> dict[str, Any]:
@@ -94,4 +111,6 @@ def _variables(model: Any) -> dict[str, Any]:
         "random": [variable for variable in model.variables if id(variable) not in weight_ids],
         "optimizer": model.optimizer.variables,
     }
-    return {f"{group}/{n}": each for group, members in groups.items() for n, each in enumerate(members)}
+    return {
+        f"{group}/{n}": each for group, members in groups.items() for n, each in enumerate(members)
+    }

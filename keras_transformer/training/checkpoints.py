@@ -59,7 +59,7 @@ class Checkpoints(StepCallback):
         strategy = getattr(model, "distribute_strategy", None)
         workers, total = sum_over_workers(strategy, [1, step])
         if total != workers * step:
-            raise InputError(f"The workers see different checkpoints: {self._store.folder} must be shared.")
+            raise InputError(f"The workers see different checkpoints: share {self._store.folder}.")
         if step:
             with strategy.scope() if strategy else contextlib.nullcontext():
                 if not model.optimizer.built:
@@ -70,7 +70,9 @@ class Checkpoints(StepCallback):
 
     def average(self, model: Any) -> list[int]:
         """Sets a model's weights to the mean of the last `keep` checkpoints. Returns their steps."""
-        steps = [step for step in self._regular_steps()[-self._keep :] if self._store.is_sound(step)]
+        steps = [
+            step for step in self._regular_steps()[-self._keep :] if self._store.is_sound(step)
+        ]
         if not steps:
             raise InputError(f"There is no checkpoint in {self._store.folder} to average.")
         model.set_weights(self._store.mean_weights(steps))

@@ -154,13 +154,19 @@ class TrainingConfig:
         for name in _PATHS:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, Path(getattr(self, name)))
+
+    def _check(self) -> None:
         self._check_sources()
         if self.steps is not None and self.epochs is not None:
             raise InputError("Give --steps or --epochs, not both.")
         check_choice("precision", self.precision, PRECISIONS)
         check_at_least(1, steps=self.steps, epochs=self.epochs, patience=self.patience)
-        check_at_least(1, accumulation_steps=self.accumulation_steps, average_last=self.average_last)
-        check_at_least(1, checkpoint_every=self.checkpoint_every, vocabulary_size=self.vocabulary_size)
+        check_at_least(
+            1, accumulation_steps=self.accumulation_steps, average_last=self.average_last
+        )
+        check_at_least(
+            1, checkpoint_every=self.checkpoint_every, vocabulary_size=self.vocabulary_size
+        )
         check_at_least(2, batch_tokens=self.batch_tokens, max_length=self.max_length)
         check_at_least(0, warmup_steps=self.warmup_steps)
         check_number(0, below=2**32, seed=self.seed)
@@ -175,7 +181,11 @@ class TrainingConfig:
             raise InputError("--warmup-steps 0 needs a --learning-rate.")
 
     def _check_sources(self) -> None:
-        for first, second in (("source", "target"), ("valid_source", "valid_target"), ("tfds", "languages")):
+        for first, second in (
+            ("source", "target"),
+            ("valid_source", "valid_target"),
+            ("tfds", "languages"),
+        ):
             if (getattr(self, first) is None) != (getattr(self, second) is None):
                 raise InputError(f"{flag(first)} and {flag(second)} must be given together.")
         if sum(each is not None for each in (self.source, self.table, self.tfds)) != 1:

@@ -10,7 +10,7 @@ from keras_transformer.training.strategy import is_chief
 
 
 class EventLog:
-    """Appends to one event file in a folder. Without a folder, or off the chief, it does nothing."""
+    """Appends to one event file. Without a folder, or off the chief, it does nothing."""
 
     def __init__(self, folder: Any) -> None:
         self.enabled = folder is not None and is_chief()
@@ -20,7 +20,9 @@ class EventLog:
     def scalars(self, step: int, values: dict[str, float]) -> None:
         self._write(step, [{"tag": tag, "simple_value": value} for tag, value in values.items()])
 
-    def table(self, step: int, tag: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    def table(
+        self, step: int, tag: str, header: Sequence[str], rows: Iterable[Sequence[str]]
+    ) -> None:
         lines = [header, ["---"] * len(header), *([_literal(cell) for cell in row] for row in rows)]
         markdown = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         tensor = {"dtype": "DT_STRING", "string_val": [markdown.encode()], "tensor_shape": {}}
@@ -50,4 +52,6 @@ class EventLog:
 
 def _literal(text: str) -> str:
     """Character references, which Markdown and HTML both show as they are."""
-    return re.sub(r"[\\`*_{}\[\]()<>#+!|&~$:@]", lambda sign: f"&#{ord(sign[0])};", " ".join(text.split()))
+    return re.sub(
+        r"[\\`*_{}\[\]()<>#+!|&~$:@]", lambda sign: f"&#{ord(sign[0])};", " ".join(text.split())
+    )

@@ -62,7 +62,9 @@ class TrainingFolder:
     def load_record(self) -> None:
         """Takes up the stored record, unless the run ended before its first checkpoint."""
         if self.has_progress():
-            self.record = read_versioned_json(self.path / _RECORD_FILE, FORMAT_VERSION, tuple(self.record))
+            self.record = read_versioned_json(
+                self.path / _RECORD_FILE, FORMAT_VERSION, tuple(self.record)
+            )
         elif (self.path / SETTINGS_FILE).exists():
             raise InputError(
                 f"{self.path} holds a model but no checkpoint to resume from. "

@@ -53,7 +53,9 @@ class TensorBoard(StepCallback):
                 values[name] = total / tokens
             values.setdefault("accuracy", values.pop("token_accuracy"))
             values["tokens_per_second"] = tokens / self._seconds
-        values["learning_rate"] = float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+        values["learning_rate"] = float(
+            keras.ops.convert_to_numpy(self.model.optimizer.learning_rate)
+        )
         self._log.scalars(step, values)
         self._steps, self._seconds = [], 0.0
 
@@ -107,7 +109,9 @@ class Bleu(_TranslatingCallback):
     def _act(self, step: int, logs: Logs) -> None:
         result = self._evaluate(self._current_translator(), step)
         if not self.every:
-            logs.update(val_bleu=result.bleu, val_chrf=result.chrf, val_perplexity=result.perplexity)
+            logs.update(
+                val_bleu=result.bleu, val_chrf=result.chrf, val_perplexity=result.perplexity
+            )
 
     def _evaluate(self, translator: Translator, step: int | None) -> Evaluation:
         """Scores a translator. The result is recorded if it belongs to a step."""
@@ -149,4 +153,6 @@ class AttentionImages(_TranslatingCallback):
             figure = plot_attention(translator, self._text, translation=translation, kinds=[kind])
             png = io.BytesIO()
             save_figure(figure, png)
-            self._log.image(step, f"attention/{kind}", png.getvalue(), figure.canvas.get_width_height())
+            self._log.image(
+                step, f"attention/{kind}", png.getvalue(), figure.canvas.get_width_height()
+            )

@@ -36,7 +36,9 @@ def open_corpora(config: TrainingConfig) -> tuple[Corpus, list[tuple[str, str]] 
         corpus = Corpus.from_tfds(*dataset, data_dir=config.tfds_data_dir)
         if validation is None:
             with contextlib.suppress(InputError):  # Not every dataset has this split.
-                validation = Corpus.from_tfds(*dataset, split="validation", data_dir=config.tfds_data_dir)
+                validation = Corpus.from_tfds(
+                    *dataset, split="validation", data_dir=config.tfds_data_dir
+                )
     return corpus, None if validation is None else list(validation)
 
 
@@ -78,7 +80,9 @@ def find_tokenizer(
     size = tokenizer.vocabulary_size
     folder.require_same({"the vocabulary size": config.vocabulary_size or size})
     if config.vocabulary_size not in (None, size):
-        raise InputError(f"--vocabulary-size is {config.vocabulary_size}, but the tokenizer has {size}.")
+        raise InputError(
+            f"--vocabulary-size is {config.vocabulary_size}, but the tokenizer has {size}."
+        )
     pieces = repr(tokenizer.pieces(range(size))).encode()
     folder.require_same({"the tokenizer's checksum": hashlib.sha256(pieces).hexdigest()[:12]})
     return tokenizer
@@ -89,7 +93,9 @@ def _learned_tokenizer(config: TrainingConfig, folder: TrainingFolder, corpus: C
     path = folder.cache / f"vocabulary-{corpus._digest()[:24]}-{size}-{exact}.model"
     with contextlib.suppress(InputError):  # Missing or damaged
         return Tokenizer(path)
-    pairs = tqdm(corpus, "Reading for the vocabulary", unit=" pairs", disable=None, leave=False, delay=1)
+    pairs = tqdm(
+        corpus, "Reading for the vocabulary", unit=" pairs", disable=None, leave=False, delay=1
+    )
     tokenizer = Tokenizer.train(itertools.chain.from_iterable(pairs), size, exact_size=exact)
     with replacing_file(path) as draft:
         tokenizer.save(draft)

@@ -32,7 +32,9 @@ class Progress(StepCallback):
         self._loss = _SMOOTHING * self._loss + float(logs["loss"]) * tokens
         self._tokens = _SMOOTHING * self._tokens + tokens
         self._seconds = _SMOOTHING * self._seconds + time.perf_counter() - self._began
-        facts = f"loss {self._loss / self._tokens:.3f}, {self._tokens / self._seconds:,.0f} tokens/s"
+        facts = (
+            f"loss {self._loss / self._tokens:.3f}, {self._tokens / self._seconds:,.0f} tokens/s"
+        )
         if self._bar is not None:
             self._bar.set_postfix_str(facts, refresh=False)
             self._bar.update()

@@ -39,6 +39,7 @@ def train(config: TrainingConfig) -> Translator:
         TrainingError: The loss became NaN, or a file could not be written.
         KeyboardInterrupt: Ctrl-C or SIGTERM came, and a checkpoint was saved.
     """
+    config._check()
     devices = choose_devices()  # First: workers must meet before TensorFlow runs anything.
     parent = Translator.load(config.init_from) if config.init_from else None
     arguments = model_arguments(config, parent)
@@ -54,14 +55,18 @@ def train(config: TrainingConfig) -> Translator:
             max_length = min(max_length, 1024, arguments["max_length"])
         monitors = _validation_monitors(config, folder, tokenizer, validation)
         pairs = EncodedPairs.cached(corpus, tokenizer, max_length, folder.cache)
-        folder.require_same({"the training data": f"{len(pairs)} pairs, checksum {pairs.digest[:12]}"})
+        folder.require_same(
+            {"the training data": f"{len(pairs)} pairs, checksum {pairs.digest[:12]}"}
+        )
         batches = TokenBatches(pairs, recipe.batch_tokens, config.seed, use_xla or BACKEND == "jax")
         total_steps = config.epochs * batches.steps_per_epoch if config.epochs else recipe.steps
         say(f"Training text: {pairs.describe(max_length)}")
 
         keras.utils.set_random_seed(config.seed)
         with devices.scope():
-            model = Transformer(tokenizer.vocabulary_size, **arguments, use_xla=use_xla, dtype=config.precision)
+            model = Transformer(
+                tokenizer.vocabulary_size, **arguments, use_xla=use_xla, dtype=config.precision
+            )
             if parent:
                 model.set_weights(parent.model.get_weights())
             model.compile(
@@ -70,13 +75,17 @@ def train(config: TrainingConfig) -> Translator:
                 consistency_weight=recipe.consistency_weight,
                 accumulation_steps=config.accumulation_steps,
             )
-        checkpoints = Checkpoints(folder.checkpoints, recipe.checkpoint_every, keep=recipe.average_last)
+        checkpoints = Checkpoints(
+            folder.checkpoints, recipe.checkpoint_every, keep=recipe.average_last
+        )
         start = checkpoints.restore(model)
         search = {"num_beams": recipe.num_beams, "length_penalty": recipe.length_penalty}
         candidate = Translator(portable_copy(model), tokenizer, **search)
-        selection = ModelSelection(folder, candidate, recipe.checkpoint_every, *monitors, config.patience)
+        selection = ModelSelection(
+            folder, candidate, recipe.checkpoint_every, *monitors, config.patience
+        )
         say(
-            f"Training {model.count_params():,} parameters with a vocabulary of {model.vocabulary_size} "
+            f"Training {model.count_params():,} parameters with {model.vocabulary_size} pieces "
             f"on {devices.description}{', with XLA' if use_xla else ''}: "
             f"{total_steps} steps, {batches.steps_per_epoch} an epoch."
         )
@@ -102,7 +111,8 @@ def train(config: TrainingConfig) -> Translator:
             selection.finish(checkpoints)
         except OSError as error:
             raise TrainingError(
-                f"Could not write to {folder.path}: {error.strerror or error}. {checkpoints._store.kept()}"
+                f"Could not write to {folder.path}: {error.strerror or error}. "
+                + checkpoints._store.kept()
             ) from None
         finally:
             checkpoints._release_signals()
@@ -153,12 +163,18 @@ def _fit(model: Transformer, batches: TokenBatches, start: int, stop: int, callb
     callbacks = [progress, *callbacks]
     for callback in callbacks:
         callback.step = start  # The optimizer's count lags when float16 overflows skip updates.
-    data = as_dataset(batches, start, stop) if BACKEND == "tensorflow" else batches.between(start, stop)
+    data = (
+        as_dataset(batches, start, stop)
+        if BACKEND == "tensorflow"
+        else batches.between(start, stop)
+    )
     began = time.perf_counter()
     with contextlib.closing(progress):
-        history = model.fit(data, steps_per_epoch=stop - start, callbacks=callbacks, shuffle=False, verbose=0)
+        history = model.fit(
+            data, steps_per_epoch=stop - start, callbacks=callbacks, shuffle=False, verbose=0
+        )
     seconds = time.perf_counter() - began
     say(
         f"Trained {(progress.step or 0) - start} steps in {seconds:.0f} s: "
-        f"{history.history['tokens'][0] / seconds:,.0f} target tokens a second, all overheads included."
+        f"{history.history['tokens'][0] / seconds:,.0f} target tokens a second overall."
     )

@@ -56,11 +56,15 @@ def is_chief() -> bool:
 
 def sum_over_workers(strategy: Any, values: list[int]) -> list[int]:
     """Lets the workers agree on something. All of them must call this at the same point."""
-    if BACKEND != "tensorflow" or not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+    if BACKEND != "tensorflow" or not isinstance(
+        strategy, tf.distribute.MultiWorkerMirroredStrategy
+    ):
         return values
     first_here = strategy.num_replicas_in_sync // worker_count()
     shares = strategy.experimental_distribute_values_from_function(
-        lambda context: tf.constant(values, tf.int64) * int(context.replica_id_in_sync_group % first_here == 0)
+        lambda context: (
+            tf.constant(values, tf.int64) * int(context.replica_id_in_sync_group % first_here == 0)
+        )
     )
     return strategy.reduce("SUM", shares, axis=None).numpy().tolist()
 
@@ -70,4 +74,6 @@ def _cluster_and_task() -> tuple[dict[str, Any], dict[str, Any]]:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         return dict(config.get("cluster", {})), dict(config.get("task", {}))
     except (ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"TF_CONFIG is not a JSON object with a cluster and a task: {error}") from None
+        raise InputError(
+            f"TF_CONFIG is not a JSON object with a cluster and a task: {error}"
+        ) from None

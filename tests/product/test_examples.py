@@ -1,0 +1,60 @@
+"""The examples, and the Python snippets of the docs and docstrings."""
+
+import doctest
+import math
+import re
+import runpy
+
+import keras
+import numpy as np
+import pytest
+from helpers import ROOT, needs_tensorflow
+
+import keras_transformer as kt
+
+pytestmark = needs_tensorflow
+every_example = pytest.mark.parametrize(
+    "name", ["translate_dates", "bert", "gpt", "vit", "forecast"]
+)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+def example(name):
+    return runpy.run_path(ROOT / "examples" / f"{name}.py")["main"]
+
+
+@every_example
+def test_example_runs(name):
+    assert all(math.isfinite(figure) for figure in example(name)(steps=4))
+
+
+@pytest.mark.slow
+@every_example
+def test_example_beats_its_baseline(name):
+    score, baseline = example(name)()
+    assert score > baseline * 1.03 and score > 0.4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_snippets_run_in_order(page, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/demo").symlink_to(trained)
+    (tmp_path / "saved_models").symlink_to(ROOT / "saved_models")
+    names = {}
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
+        exec(compile(snippet, page.name, "exec"), names)
+    assert "kt" in names
+
+
+def test_docstring_examples():
+    runner, names = doctest.DocTestRunner(), {"kt": kt, "np": np, "keras": keras}
+    for name in kt.__all__:
+        for test in doctest.DocTestFinder(recurse=False).find(getattr(kt, name), globs=names):
+            runner.run(test)
+    failed, attempted = runner.summarize()
+    assert attempted > 10 and not failed

@@ -1,0 +1,171 @@
+"""No way of stopping a run loses work or changes its result."""
+
+import errno
+import os
+import shutil
+import signal
+import sys
+
+import keras
+import numpy as np
+import pytest
+from helpers import ROOT, SMALL_RUN, assert_close, needs_tensorflow, run, small_model
+
+import keras_transformer as kt
+from keras_transformer.training.folder import TrainingFolder
+from keras_transformer.training.progress import Progress
+
+
+@pytest.fixture(scope="module")
+def train(corpus):
+    def train(output, **changes):
+        options = {"source": corpus["source"], "target": corpus["target"], "checkpoint_every": 4}
+        return kt.train(
+            kt.TrainingConfig(output=output, **SMALL_RUN | options | {"steps": 10} | changes)
+        )
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def unbroken(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(folder)
+    return folder
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+def last_checkpoint(folder):
+    return dict(np.load(folder / "checkpoints/step-00000010.npz"))
+
+
+def stored_steps(folder):
+    return sorted(file.name for file in (folder / "checkpoints").iterdir())
+
+
+def at_step(monkeypatch, step, action):
+    monkeypatch.setattr(
+        Progress, "_after_step", lambda self, now, logs: now == step and action(self)
+    )
+
+
+def test_signals_save_and_the_same_call_resumes_exactly(
+    train, unbroken, tmp_path, monkeypatch, capsys
+):
+    handler = signal.getsignal(signal.SIGTERM)
+    for step, number in ((3, signal.SIGINT), (6, signal.SIGTERM)):
+        at_step(monkeypatch, step, lambda _, number=number: os.kill(os.getpid(), number))
+        with pytest.raises(KeyboardInterrupt, match=f"Step {step} is saved"):
+            train(tmp_path)
+    train(tmp_path)
+    assert "Resuming from step 6" in capsys.readouterr().out
+    assert_close(last_checkpoint(tmp_path), last_checkpoint(unbroken), 0)
+    assert stored_steps(tmp_path) == stored_steps(unbroken)
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_a_damaged_newest_checkpoint_falls_back(train, unbroken, copy, caplog):
+    newest = copy / "checkpoints/step-00000010.npz"
+    content = bytearray(newest.read_bytes())
+    content[5000] ^= 1
+    newest.write_bytes(content)
+    train(copy)
+    assert "is damaged; going back to step 8" in caplog.text
+    assert_close(last_checkpoint(copy), last_checkpoint(unbroken), 0)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(train, unbroken, copy, monkeypatch):
+    def fill_up(stream, **arrays):
+        stream.write(b"half a file")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill_up)
+    with pytest.raises(kt.TrainingError, match="No space left.*step 10 is kept"):
+        train(copy, steps=12)
+    assert stored_steps(copy) == stored_steps(unbroken)
+
+
+def test_a_nan_loss_keeps_the_last_checkpoint_and_model(train, unbroken, copy):
+    with pytest.raises(kt.TrainingError, match="NaN.*step 10 is kept"):
+        train(copy, steps=20, learning_rate=1e30)
+    assert stored_steps(copy) == stored_steps(unbroken)
+    assert (copy / "model.keras").read_bytes() == (unbroken / "model.keras").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_dim": 32}, "--hidden-dim was 16 and is now 32"),
+        ({"num_heads": 4}, "--num-heads was 2 and is now 4"),
+        ({"seed": 1}, "--seed was 0 and is now 1"),
+        ({"vocabulary_size": 390}, "vocabulary size was 400 and is now 390"),
+    ],
+)
+def test_another_model_is_refused_by_name(train, copy, changes, message):
+    with pytest.raises(kt.InputError, match=message):
+        train(copy, **changes)
+
+
+def test_other_text_is_refused_but_the_same_text_saved_differently_is_not(
+    train, corpus, copy, tmp_path, capsys
+):
+    with pytest.raises(kt.InputError, match="the training data was"):
+        train(copy, source=corpus["target"], target=corpus["source"])
+    resaved = tmp_path / "resaved"
+    resaved.write_bytes(b"\xef\xbb\xbf" + corpus["source"].read_bytes().replace(b"\n", b"\r\n"))
+    train(copy, source=resaved)
+    assert "Resuming from step 10" in capsys.readouterr().out
+
+
+def test_a_second_run_in_the_folder_is_refused(train, copy):
+    with TrainingFolder(copy).claimed(), pytest.raises(kt.InputError, match="Another run"):
+        train(copy)
+
+
+def test_a_model_without_checkpoints_is_not_overwritten(train, copy):
+    shutil.rmtree(copy / "checkpoints")
+    with pytest.raises(kt.InputError, match="holds a model but no checkpoint"):
+        train(copy)
+
+
+@needs_tensorflow
+def test_a_users_own_fit_resumes_exactly(pairs, tokenizer, tmp_path):
+    def fit(folder, steps, seed):
+        keras.utils.set_random_seed(seed)
+        model = small_model(400, dropout=0.2)
+        model.compile(keras.optimizers.Adam(0.01))
+        checkpoints = kt.callbacks.Checkpoints(tmp_path / folder, every=3, keep=2)
+        start = checkpoints.restore(model)
+        data = kt.translation_dataset(
+            pairs[:40], tokenizer, batch_tokens=100, start_step=start, steps=steps
+        )
+        model.fit(data, callbacks=[checkpoints], shuffle=False, verbose=0)
+        return model, checkpoints
+
+    fit("broken", 4, seed=0)
+    (resumed, checkpoints), (whole, _) = fit("broken", 12, seed=1), fit("whole", 12, seed=0)
+    assert_close(resumed.get_weights(), whole.get_weights(), 0)
+
+    assert checkpoints.average(resumed) == [9, 12]
+    tables = [np.load(file)["weights/0"] for file in (tmp_path / "broken").iterdir()]
+    assert_close(resumed.weights[0], np.mean(tables, axis=0))
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_sigkill_at_random_moments_changes_nothing(kills, tmp_path):
+    result = run(
+        [
+            sys.executable,
+            ROOT / "benchmarks/kill_and_resume.py",
+            "--kills",
+            kills,
+            "--folder",
+            tmp_path,
+        ]
+    )
+    assert f"Identical after {kills} kills" in result.stdout

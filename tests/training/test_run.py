@@ -1,0 +1,173 @@
+import json
+import re
+import shlex
+import shutil
+
+import keras
+import numpy as np
+import paper
+import pytest
+from helpers import (
+    POSITIONS,
+    ROOT,
+    SMALL_RUN,
+    assert_close,
+    flags,
+    needs_tensorflow,
+    run_program,
+    small_model,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
+
+import keras_transformer as kt
+from keras_transformer import cli
+from keras_transformer.evaluation import Evaluation
+from keras_transformer.training.event_log import EventLog
+
+
+def events(folder):
+    return EventAccumulator(str(folder)).Reload()
+
+
+def test_the_model_has_learned_and_is_the_best_by_validation(trained, translator, pairs):
+    scores = json.loads((trained / "training.json").read_text())["validations"]
+    assert list(scores) == ["step 200", "step 400", "the average of steps 200, 400"]
+    result = translator.evaluate(*zip(*pairs[:20], strict=True), num_beams=1)
+    assert result.bleu > 50
+    assert result.bleu == pytest.approx(max(bleu for bleu, _ in scores.values()))
+
+
+def test_tensorboard_gets_curves_by_step_translations_and_pictures(trained):
+    training, validation = events(trained / "logs/train"), events(trained / "logs/validation")
+    assert set(training.Tags()["scalars"]) == {
+        "loss",
+        "accuracy",
+        "learning_rate",
+        "tokens_per_second",
+    }
+    losses = training.Scalars("loss")
+    assert [point.step for point in losses] == list(range(20, 401, 20))
+    assert losses[-1].value < losses[0].value / 2
+    assert training.Scalars("learning_rate")[0].value == pytest.approx(0.015 * 21 / 40)
+    for tag in ("bleu", "perplexity"):
+        assert [point.step for point in validation.Scalars(tag)] == [200, 400]
+    assert b"Reference" in validation.Tensors("translations")[0].tensor_proto.string_val[0]
+    picture = events(trained / "logs/attention").Images("attention/cross")[-1]
+    assert picture.encoded_image_string.startswith(b"\x89PNG")
+
+
+def test_text_stays_text_in_tensorboard(tmp_path):
+    import lxml.html
+
+    text = r"a|b *c* _d_ <b>e</b> [f](g) `h` &amp; \ # ~~i~~"
+    EventLog(tmp_path).table(1, "table", ["one", "two"], [[text, "x\ny"]])
+    markdown = events(tmp_path).Tensors("table")[0].tensor_proto.string_val[0]
+    page = lxml.html.fromstring(markdown_to_safe_html(markdown))
+    assert [cell.text_content() for cell in page.iter("td")] == [text, "x y"]
+
+
+@needs_tensorflow
+def test_callbacks_serve_a_users_fit(pairs, tokenizer, tmp_path):
+    model = small_model(400)
+    model.compile(keras.optimizers.SGD(0.0), label_smoothing=0.0)
+    data = kt.translation_dataset(pairs[:30], tokenizer, batch_tokens=100)
+    callbacks = [
+        kt.callbacks.TensorBoard(tmp_path, every=len(data)),
+        kt.callbacks.Bleu(pairs[:30], tokenizer, log_dir=tmp_path),
+        kt.callbacks.AttentionImages("dogs", tokenizer, tmp_path),
+    ]
+    history = model.fit(data, callbacks=callbacks, shuffle=False, verbose=0).history
+    assert np.log(history["val_perplexity"]) == pytest.approx(history["loss"], rel=1e-4)
+    assert events(tmp_path / "train").Scalars("loss")[0].value == pytest.approx(
+        history["loss"][0], rel=1e-4
+    )
+    assert len(events(tmp_path / "attention").Tags()["images"]) == 3
+
+
+def test_patience_stops_early_and_keeps_the_best(corpus, tmp_path, monkeypatch, capsys):
+    scores = iter([10, 30, 20, 25, 29])
+    monkeypatch.setattr(
+        kt.Translator, "evaluate", lambda *_, **__: Evaluation(next(scores), 0, 1, "", "")
+    )
+    config = kt.TrainingConfig(
+        output=tmp_path, steps=50, checkpoint_every=2, patience=2, **corpus, **SMALL_RUN
+    )
+    for _ in range(2):  # The same command does not take the stopped run up again.
+        model = kt.train(config).model
+        assert "Stopping early" in capsys.readouterr().out
+        assert max(tmp_path.glob("checkpoints/*")).name == "step-00000008.npz"
+        assert_close(
+            model.weights[0], np.load(tmp_path / "checkpoints/step-00000004.npz")["weights/0"], 0
+        )
+
+
+def test_init_from_continues_a_model_on_new_text(trained, translator, tmp_path):
+    table = tmp_path / "new.csv"
+    table.write_text("I have seen two dogs.,Zwei Hunde!\n")
+    options = {
+        "table": table,
+        "init_from": trained,
+        "tensorboard": False,
+        "warmup_steps": 0,
+        "learning_rate": 1e-3,
+    }
+    tuned = kt.train(kt.TrainingConfig(output=tmp_path / "tuned", epochs=3, **options))
+    pair = (["I have seen two dogs."], ["Zwei Hunde!"])
+    assert tuned.score(*pair) > translator.score(*pair)
+    assert_close(tuned.model.get_weights(), translator.model.get_weights(), 0.01)
+    with pytest.raises(
+        kt.InputError, match="--hidden-dim is 64, but the model of --init-from has 32"
+    ):
+        kt.train(kt.TrainingConfig(output=tmp_path / "wider", hidden_dim=64, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("positions", POSITIONS)
+def test_each_kind_of_position_trains_with_a_users_tokenizer(
+    positions, corpus, tokenizer, tmp_path
+):
+    tokenizer.save(tmp_path / "own.model")
+    options = (
+        corpus
+        | SMALL_RUN
+        | {"output": tmp_path / "run", "steps": 2, "tokenizer": tmp_path / "own.model"}
+    )
+    assert cli.main(["train", *flags(options), "--positions", positions or "none"]) == 0
+    translator = kt.Translator.load(tmp_path / "run")
+    assert translator.model.positions == positions
+    assert translator.tokenizer.model_proto == tokenizer.model_proto
+
+
+@pytest.mark.slow
+def test_train_runs_on_jax_without_tensorflow(corpus, tmp_path):
+    options = corpus | SMALL_RUN | {"output": tmp_path, "steps": 3, "tensorboard": True}
+    run_program(
+        "train_without_tensorflow.py",
+        json.dumps(options, default=str),
+        environment={"KERAS_BACKEND": "jax"},
+    )
+    assert int(np.load(tmp_path / "checkpoints/step-00000003.npz")["optimizer/0"]) == 3
+    assert kt.Translator.load(tmp_path).translate(["dogs"])[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("index", "width", "dropout"), [(0, 512, 0.1), (1, 1024, 0.3), (2, 1024, 0.1)]
+)
+def test_the_documented_paper_recipes_run(index, width, dropout, corpus, tmp_path):
+    """Each for two small steps, on local text instead of WMT14."""
+    commands = re.findall(
+        r"^keras-transformer (train --tfds wmt14.*)",
+        (ROOT / "docs/paper-recipes.md").read_text(),
+        re.M,
+    )
+    local = re.sub(r"--(tfds|output|vocabulary-size) \S+|--languages \S+ \S+", "", commands[index])
+    files = {"source": corpus["source"], "target": corpus["target"], "output": tmp_path}
+    assert cli.main([*shlex.split(local), *flags(files | {"steps": 2, "batch_tokens": 64})]) == 0
+    translator = kt.Translator.load(tmp_path)
+    assert (translator.model.hidden_dim, translator.model.dropout) == (width, dropout)
+    assert (translator.num_beams, translator.length_penalty) == (4, 0.6)
+    rate = events(tmp_path / "logs/train").Scalars("learning_rate")[0].value
+    assert rate == pytest.approx(paper.learning_rate(3, width, 4000), rel=1e-4)
+    shutil.rmtree(tmp_path)  # Gigabytes

@@ -9,7 +9,9 @@ import sys
 
 
 def main() -> None:
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # oneDNN speeds up large products, but its cost for each op slows decoding down.
+    is_training = sys.argv[1:2] in (["train"], ["demo"])
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1" if is_training else "0")
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
     screen = os.dup(2)
     try:

@@ -13,6 +13,7 @@ from keras_transformer.backend import Tensor, take_per_row
 from keras_transformer.decoding.beam_search import run_beams
 from keras_transformer.decoding.beam_update import BeamRules, first_beams
 from keras_transformer.decoding.step import SearchResult
+from keras_transformer.layers.projection import reverse_look_up
 from keras_transformer.token_ids import PAD_ID, START_ID
 
 
@@ -43,6 +44,7 @@ def search_translations(
         source_mask,
     )
     write = cache.layers[0]["self_attention"].write
+    to_logits = reverse_look_up(model.token_embedding)
 
     def step(token_ids: Tensor, cache: _Cache, position: Tensor) -> tuple[Tensor, _Cache]:
         own_slots = ops.tile(ops.eye(count, dtype="bool")[None], (ops.shape(token_ids)[0], 1, 1))
@@ -61,7 +63,7 @@ def search_translations(
             )
             layer_caches.append(layer_cache)
         x = model.decoder_norm.call(x) if model.normalize_first else x
-        logits = model._logits(ops.reshape(x, (-1, model.hidden_dim)))
+        logits = ops.cast(to_logits(ops.reshape(x, (-1, model.hidden_dim))), "float32")
         return logits, _Cache(layer_caches, lineage, cache.source_mask)
 
     def reorder(cache: _Cache, parents: Tensor) -> _Cache:

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_transformer.backend import Tensor, take_per_row
 from keras_transformer.decoding.step import SearchResult
+from keras_transformer.decoding.top_k import wide_top_k
 from keras_transformer.errors import check_at_least, check_number
 
 # The score of a beam that does not exist. Finite, so that sums and ratios stay numbers.
@@ -109,8 +110,8 @@ def _best_tokens(logits: Tensor, rules: BeamRules) -> tuple[Tensor, Tensor, Tens
     else:
         end_gains = log_probabilities[:, rules.end_token_id]
         barred[rules.end_token_id] = IMPOSSIBLE
-    gains, token_ids = ops.top_k(ops.add(log_probabilities, barred), min(rules.num_beams, size))
-    return gains, ops.cast(token_ids, "int32"), end_gains
+    gains, token_ids = wide_top_k(ops.add(log_probabilities, barred), min(rules.num_beams, size))
+    return gains, token_ids, end_gains
 
 
 def _keep_best(beams: Beams, arrivals: list[SearchResult], divisor: Tensor) -> SearchResult:

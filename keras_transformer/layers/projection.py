@@ -5,6 +5,7 @@ find them. Unless a layer is quantized, we multiply by its weights ourselves.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -51,3 +52,14 @@ def look_up(embedding: Any, token_ids: Tensor) -> Tensor:
     # The reshape changes nothing going forward, and makes the gradient dense going back.
     table = ops.reshape(embedding.embeddings, (embedding.input_dim, embedding.output_dim))
     return ops.cast(ops.take(table, token_ids, axis=0), embedding.compute_dtype)
+
+
+def reverse_look_up(embedding: Any) -> Callable[[Tensor], Tensor]:
+    """`embedding(rows, reverse=True)` for use in a loop: (rows, width) -> (rows, vocabulary).
+
+    The table is transposed here, once. With few rows that makes the product several times faster.
+    """
+    if embedding.quantization_mode:
+        return lambda rows: embedding(rows, reverse=True)
+    columns = ops.transpose(ops.cast(embedding.embeddings, embedding.compute_dtype))
+    return lambda rows: ops.matmul(rows, columns)

@@ -137,7 +137,7 @@ class TokenModel(keras.Model):
 
         That fails when they differ in size, and between workers. There is no public way round it.
         """
-        if self.compiled and self._distribute_strategy is not None:
+        if self.compiled:
             ids = ops.ones((1, 1), "int32")
             example = ({"encoder_token_ids": ids, "decoder_token_ids": ids}, ids)
             super()._maybe_symbolic_build(data_batch=example)

@@ -69,7 +69,7 @@ class Checkpoints(StepCallback):
         return step
 
     def average(self, model: Any) -> list[int]:
-        """Sets a model's weights to the mean of the last `keep` checkpoints. Returns their steps."""
+        """Gives a model the mean weights of the last `keep` checkpoints. Returns their steps."""
         steps = [
             step for step in self._regular_steps()[-self._keep :] if self._store.is_sound(step)
         ]

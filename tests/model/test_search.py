@@ -8,6 +8,7 @@ from helpers import POSITIONS, assert_close, needs_tensorflow, normal, numpy, sm
 from keras import ops
 
 import keras_transformer as kt
+from keras_transformer.decoding.top_k import wide_top_k
 
 END = 3
 TABLE = normal(5, 5, 5) * 2  # The logits that follow each two tokens
@@ -127,6 +128,17 @@ def test_searches_run_a_gpt_block_in_a_graph(function, jit_compile):
         autograph=False,
     )
     assert_close(graph(SOURCES[:, :3] % 9), generate(SOURCES[:, :3] % 9))
+
+
+@pytest.mark.parametrize("size", [7, 1009, 6000])
+@pytest.mark.parametrize("count", [1, 4])
+def test_wide_top_k_equals_sorting(size, count):
+    values = normal(5, size)
+    values[0, 2:6] += 10  # All of the best in one group
+    best = np.argsort(-values)[:, :count]
+    assert_close(
+        wide_top_k(ops.array(values), count), (np.take_along_axis(values, best, 1), best), 0
+    )
 
 
 def uncached_score(model, source, tokens):

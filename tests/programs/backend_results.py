@@ -29,7 +29,7 @@ def results():
         found[f"{options} search"] = model.search(x["encoder_token_ids"], max_extra_tokens=2)
         if "use_xla" not in options:
             model.compile(keras.optimizers.SGD(0.5), accumulation_steps=2)
-            found[f"{options} logs"] = model.train_on_batch(x, y), model.test_on_batch(x, y)
+            found[f"{options} logs"] = model.fit(x, y, verbose=0).history, model.test_on_batch(x, y)
             found[f"{options} weights"] = model.get_weights()
 
     def step(token_ids, cache, index):

@@ -1,0 +1,201 @@
+"""Runs keras_transformer and its peers in turns, and prints tokens a second and our ratios.
+
+A ratio above 1 means that we are faster. It is the median of the rounds, with their range.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from large_corpus import generate
+from turns import Contestant, race
+
+import keras_transformer as kt
+from keras_transformer.data.batches import TokenBatches
+from keras_transformer.data.encoded_pairs import EncodedPairs
+
+NAMES = ("vocabulary_size", "num_layers", "num_heads", "hidden_dim", "intermediate_dim", "dropout")
+SHAPES = {
+    "tiny": dict(zip(NAMES, (8_000, 4, 4, 128, 256, 0.1), strict=True)),
+    "base": dict(zip(NAMES, (32_000, 6, 8, 512, 2048, 0.1), strict=True)),
+}
+BATCHES = {"tiny": (3, 256, 16), "base": (1, 32, 32)}  # Steps a round, rows, length
+GPU_BATCHES = {"tiny": (20, 1024, 16), "base": (20, 768, 32)}
+ONEDNN, NO_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}, {"TF_ENABLE_ONEDNN_OPTS": "0"}
+
+
+def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
+    shape = SHAPES[size]
+    steps, rows, length = (GPU_BATCHES if options.gpu else BATCHES)[size]
+    ids = np.random.default_rng(0).integers(4, shape["vocabulary_size"], (steps, 3, rows, length))
+    works = {f"{rows} x {length}": ids.tolist()}
+    if size == "tiny" and options.multi30k:
+        corpus = kt.Corpus.from_files(
+            *(options.multi30k / f"train.{each}.gz" for each in ("en", "de"))
+        )
+        tokenizer = kt.Tokenizer.train(
+            itertools.chain.from_iterable(corpus), shape["vocabulary_size"]
+        )
+        real = TokenBatches(EncodedPairs.in_memory(corpus, tokenizer, 256), 2400, seed=0)
+        works["Multi30k"] = [
+            [each.tolist() for each in (*x.values(), y)] for x, y in real.between(0, 4)
+        ]
+    (scratch / "batches.json").write_text(json.dumps(works))
+    tokens = {
+        work: sum(np.count_nonzero(batch[2]) for batch in each) for work, each in works.items()
+    }
+
+    pytorch = None if options.jax else "pytorch"  # A GPU machine has its own build.
+    contestants = [
+        Contestant("Ours", "ours.py", environment=ONEDNN),
+        Contestant("PyTorch", "pytorch.py", {"compile": False}, packages=pytorch),
+        Contestant("PyTorch, compiled", "pytorch.py", {"compile": True}, packages=pytorch),
+    ]
+    if not options.jax:
+        contestants += kerashub_contestants()
+    job = {"kind": "training", "shape": shape, "batches": str(scratch / "batches.json")}
+    race(
+        contestants,
+        job | {"gpu": options.gpu, "bfloat16": options.bfloat16},
+        tokens,
+        options.rounds,
+    )
+
+    if not options.gpu:
+        work = next(iter(works))
+        rate = (
+            tokens[work]
+            * operations_per_token(**shape)
+            / statistics.median(contestants[0].seconds[work])
+        )
+        peak = matrix_product_rate()
+        print(
+            f"\nOurs: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of a large matrix product's rate."
+        )
+
+
+def kerashub_contestants() -> list[Contestant]:
+    return [
+        Contestant(name, "kerashub.py", {"xla": xla}, ONEDNN, "kerashub")
+        for name, xla in (("KerasHub", False), ("KerasHub, XLA", True))
+    ]
+
+
+def operations_per_token(vocabulary_size, num_layers, hidden_dim, intermediate_dim, **_) -> int:
+    """In the weights' products: two for each weight going forward, and four going back."""
+    layer_pair = 12 * hidden_dim**2 + 4 * hidden_dim * intermediate_dim
+    return 6 * (num_layers * layer_pair + vocabulary_size * hidden_dim)
+
+
+def matrix_product_rate() -> float:
+    matrix, seconds = np.ones((2048, 2048), "float32"), []
+    for _ in range(9):
+        began = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - began)
+    return 2 * 2048**3 / min(seconds)
+
+
+def layer(size: str, options: argparse.Namespace, scratch: Path) -> None:
+    job = {"kind": "layer", "tokens": 4096, "xla": False} | SHAPES[size]
+    contestants = [Contestant("Ours", "ours.py", environment=ONEDNN), *kerashub_contestants()]
+    race(contestants, job, {"Length 128": 4096, "Length 1024": 4096}, options.rounds)
+
+
+def decoding(size: str, options: argparse.Namespace, scratch: Path) -> None:
+    job = {"kind": "decoding", "folder": str(scratch), "output_tokens": None}
+    if size == "trained":
+        translator = kt.Translator.load(options.model)
+        pairs = kt.Corpus.from_files(
+            *(options.multi30k / f"val.{each}.gz" for each in ("en", "de"))
+        )
+        job |= {"lines": [source for source, _ in pairs][:500], "singles": 20}
+    else:  # Random weights never end a sentence, so all run to our limit of the input plus 50.
+        generate(scratch / "words", 20_000, seed=0)
+        words = (scratch / "words").read_text("utf-8").splitlines()
+        tokenizer = kt.Tokenizer.train(words, SHAPES[size]["vocabulary_size"])
+        translator = kt.Translator(kt.Transformer(**SHAPES[size]), tokenizer)
+        lines = tokenizer.decode(row[:12] for row in tokenizer.encode(words[:200]))
+        lines = [line for line in lines if len(tokenizer.encode([line])[0]) == 12]
+        job |= {
+            "lines": lines[: 64 if size == "tiny" else 16],
+            "singles": 3 if size == "tiny" else 1,
+        }
+        job |= {"shape": SHAPES[size], "output_tokens": 63}
+    translator.save(scratch / "model")
+    kt.export_saved_model(translator, scratch / "saved_model")
+    kt.export_ctranslate2(translator, scratch / "ctranslate2")
+    lengths = [job["output_tokens"]] * len(job["lines"])
+    if size == "trained":
+        lengths = [
+            len(row) + 1 for row in translator.tokenizer.encode(translator.translate(job["lines"]))
+        ]
+
+    contestants = [
+        Contestant("Ours", "ours.py", environment=NO_ONEDNN),
+        Contestant("Our SavedModel", "saved_model.py", environment=NO_ONEDNN),
+        *(
+            Contestant(
+                name, "ctranslate2_engine.py", {"batch_a_core": split}, packages="ctranslate2"
+            )
+            for name, split in (("CTranslate2", False), ("CTranslate2, a batch a core", True))
+        ),
+    ]
+    if size != "trained":
+        contestants.append(Contestant("Marian", "marian.py", packages="pytorch"))
+    works = {"A file": sum(lengths), "One sentence": sum(lengths[: job["singles"]])}
+    race(contestants, job, works, options.rounds)
+
+
+def cold_start(size: str, options: argparse.Namespace, scratch: Path) -> None:
+    def seconds(*arguments: str) -> float:
+        began = time.perf_counter()
+        subprocess.run(
+            [sys.executable, *arguments], input=b"A dog runs.\n", capture_output=True, check=True
+        )
+        return time.perf_counter() - began
+
+    translate = ("-m", "keras_transformer_launcher", "translate", str(options.model))
+    pairs = [(seconds(*translate), seconds("-c", "import tensorflow")) for _ in range(3)]
+    ours, bare = np.median(pairs, axis=0)
+    print(f"One line takes {ours:.1f} s, {ours / bare:.1f} times `import tensorflow`.")
+
+
+TABLES = {
+    "training-tiny": training,
+    "training-base": training,
+    "layer-tiny": layer,
+    "layer-base": layer,
+    "decoding-trained": decoding,
+    "decoding-tiny": decoding,
+    "decoding-base": decoding,
+    "start-trained": cold_start,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--multi30k", type=Path, help="a folder with train and val, .en.gz and .de.gz"
+    )
+    parser.add_argument("--model", type=Path, help="a model trained on it")
+    parser.add_argument("--gpu", action="store_true", help="train on the GPU, in larger batches")
+    parser.add_argument("--bfloat16", action="store_true", help="train in mixed precision")
+    arguments = parser.parse_args()
+    arguments.jax = os.environ.get("KERAS_BACKEND") == "jax"
+    for table in arguments.tables:
+        print(f"\n## {table}\n", flush=True)
+        if table.endswith("trained") and not (arguments.model and arguments.multi30k):
+            print("Skipped: it needs --model and --multi30k.")
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            TABLES[table](table.partition("-")[2], arguments, Path(folder))

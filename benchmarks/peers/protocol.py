@@ -1,0 +1,49 @@
+"""A contestant's side of `turns.py`: set up for a job, then time each work that is asked for."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+Work = Callable[[str], object]
+
+
+def serve(**jobs: Callable[[SimpleNamespace], Work]) -> None:
+    """Each job gives a function of a work's name. The work "first" is the smallest there is."""
+    job = SimpleNamespace(**json.loads(sys.argv[1]))
+    do, work = jobs[job.kind](job), "first"
+    while work:
+        began = time.perf_counter()
+        do(work)
+        print("seconds", time.perf_counter() - began, flush=True)
+        work = sys.stdin.readline().strip()
+
+
+def batches(job: SimpleNamespace) -> dict[str, list[list[np.ndarray]]]:
+    """By work: source, decoder input and target ids for each step."""
+    stored = json.loads(Path(job.batches).read_text())
+    stored["first"] = next(iter(stored.values()))[:1]
+    return {
+        work: [[np.array(ids, "int32") for ids in batch] for batch in each]
+        for work, each in stored.items()
+    }
+
+
+def sequences(job: SimpleNamespace, work: str) -> np.ndarray:
+    """The input of a layer: `job.tokens` in rows of the length that ends the work's name."""
+    length = 128 if work == "first" else int(work.split()[-1])
+    shape = (job.tokens // length, length, job.hidden_dim)
+    return np.random.default_rng(0).standard_normal(shape, "float32")
+
+
+def translation_works(job: SimpleNamespace, translate: Callable[[list[str]], object]) -> Work:
+    requests = {
+        "first": [job.lines[:1]],
+        "A file": [job.lines],
+        "One sentence": [[line] for line in job.lines[: job.singles]],
+    }
+    return lambda work: [translate(request) for request in requests[work]]

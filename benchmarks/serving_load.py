@@ -51,12 +51,8 @@ def main(folder: str, text: Path, request_count: int, threads: int) -> None:
                 memory.append(megabytes())
     seconds = time.perf_counter() - began
     median, slow = np.percentile(latencies, (50, 99))
-    print(
-        f"All {sum(map(len, requests))} rows of {request_count} requests got their own answer."
-    )
-    print(
-        f"{request_count / seconds:.1f} requests a second; median {median:.0f} ms, 99% {slow:.0f} ms."
-    )
+    print(f"All {sum(map(len, requests))} rows of {request_count} requests got their own answer.")
+    print(f"{request_count / seconds:.1f} a second; median {median:.0f} ms, 99% {slow:.0f} ms.")
     print(f"Memory after each quarter, in MB: {memory}")
 
 

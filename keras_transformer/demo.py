@@ -31,11 +31,11 @@ def run_demo(output: Path) -> None:
             dropout=0.0,
             consistency_weight=0.0,
             batch_tokens=800,
-            steps=700,
+            steps=500,
             warmup_steps=100,
             learning_rate=0.008,
             cooldown=0.5,
-            checkpoint_every=350,
+            checkpoint_every=250,
         )
         translator = train(config)
         shutil.copytree(corpus, output / "corpus", dirs_exist_ok=True)

@@ -1,6 +1,7 @@
 """A model and its tokenizer: text in, text out."""
 
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -23,8 +24,9 @@ from keras_transformer.transformer import Transformer
 
 MAX_INPUT_TOKENS = 1024
 MAX_BEAMS = 256
-# Stands for a translation of nothing but white space, so that no line turns empty.
+# For a text that gives no tokens, or only white space, so that no line turns empty.
 NO_TRANSLATION = "⁇"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Hypothesis(NamedTuple):
@@ -134,8 +136,9 @@ class Translator:
         check_search(num_beams, length_penalty)
         if n_best > num_beams:
             raise InputError(f"`n_best` is {n_best}, but `num_beams` is only {num_beams}.")
+        texts = _as_list(texts)
         sources = self._encode(texts, truncate)
-        results = [[Hypothesis("", 0.0)] for _ in sources]
+        results = [[Hypothesis(NO_TRANSLATION if text.strip() else "", 0.0)] for text in texts]
         filled = [index for index, source in enumerate(sources) if source]
         searched = self._runner.search([sources[i] for i in filled], num_beams, length_penalty)
         for position, token_ids, scores in searched:
@@ -225,6 +228,6 @@ def _as_list(texts: Iterable[str]) -> list[str]:
         raise InputError("Expected a list of strings, but got one string. Put it in a list.")
     texts = list(texts)
     for line, text in enumerate(texts, 1):
-        if not isinstance(text, str):
-            raise InputError(f"Text {line} must be a string, but is {text!r:.60}.")
+        if not isinstance(text, str) or _SURROGATE.search(text):
+            raise InputError(f"Text {line} must be a valid Unicode string, but is {text!a:.60}.")
     return texts

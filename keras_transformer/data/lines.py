@@ -39,8 +39,8 @@ def decode_lines(stream: IO[bytes] | Any, name: str, encoding: str = "utf-8") ->
     try:
         with io.TextIOWrapper(stream, encoding, "surrogateescape", newline="\n") as text:
             for number, line in enumerate(text, 1):
-                if _NOT_TEXT.search(line):
-                    raise _undecodable(name, number, encoding)
+                if found := _NOT_TEXT.search(line):
+                    raise _undecodable(name, number, encoding, found[0] == "\0")
                 if number == 1 and not line.endswith("\n") and "\r" in line.strip():
                     raise InputError(
                         f"{name} ends its lines with CR alone. Save it with LF or CRLF."
@@ -52,8 +52,9 @@ def decode_lines(stream: IO[bytes] | Any, name: str, encoding: str = "utf-8") ->
         raise InputError(f"--encoding {encoding} is not a known text encoding.") from None
 
 
-def _undecodable(name: str, number: int, encoding: str) -> InputError:
+def _undecodable(name: str, number: int, encoding: str, is_nul: bool = False) -> InputError:
+    problem = "there is a NUL byte, so this may not be" if is_nul else "this is not"
     return InputError(
-        f"{name}, line {number}: this is not {encoding} text. "
+        f"{name}, line {number}: {problem} {encoding} text. "
         "Name the encoding with --encoding, such as cp1252 or utf-16."
     )

@@ -149,7 +149,8 @@ def _column_index(column: str, first_row: list[str], name: str) -> int:
     if column.isdecimal():
         matches = [int(column) - 1] if 1 <= int(column) <= len(first_row) else []
     else:
-        matches = [index for index, cell in enumerate(first_row) if cell.strip() == column]
+        names = (cell.strip().casefold() for cell in first_row)
+        matches = [index for index, each in enumerate(names) if each == column.casefold()]
     if len(matches) != 1:
         raise InputError(
             f"{name}: --columns {column} does not pick one of the first row's cells, "

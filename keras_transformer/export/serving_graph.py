@@ -35,6 +35,8 @@ class _Server:
         too_long = f"The text is longer than the limit of {limit} tokens."
         error = tf.where(is_utf8, tf.where(is_long, too_long, ""), "The text is not valid UTF-8.")
         translation, score = self._translate(sources, tf.where(is_long, 0, lengths))
+        vanished = tf.equal(translation, "") & tf.not_equal(text, "") & ~is_long
+        translation = tf.where(vanished, NO_TRANSLATION, translation)
         return {"translation": translation, "score": score, "error": error}
 
     def _translate(self, sources: tf.RaggedTensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,8 +76,7 @@ class _Server:
         )
         best = token_ids[:, 0]
         texts = self.tokenizer.detokenize(tf.ragged.boolean_mask(best, best > END_ID))
-        texts = tf.strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", "")
-        return tf.where(tf.equal(texts, ""), NO_TRANSLATION, texts), scores[:, 0]
+        return tf.strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", ""), scores[:, 0]
 
 
 def write_saved_model(translator: Translator, folder: Path) -> None:

@@ -44,9 +44,9 @@ class TokenModel(keras.Model):
         self._accumulation_steps = accumulation_steps
         self._has_own_metrics = bool(kwargs.get("metrics") or kwargs.get("weighted_metrics"))
         self._xla_step = BACKEND == "jax"
+        wanted = self._jit_compile_argument = kwargs.get("jit_compile", "auto")
         if self._built_in_loss and BACKEND == "tensorflow":
             # The step compiles its own inner part, which a strategy does not switch off.
-            wanted = kwargs.get("jit_compile", "auto")
             self._xla_step = self.use_xla if wanted == "auto" else bool(wanted)
             kwargs["jit_compile"] = False
         super().compile(optimizer=optimizer, loss=loss, **kwargs)
@@ -62,7 +62,7 @@ class TokenModel(keras.Model):
             "label_smoothing": self._label_smoothing,
             "consistency_weight": self._consistency_weight,
             "accumulation_steps": self._accumulation_steps,
-            "jit_compile": "auto" if BACKEND != "tensorflow" else self._xla_step,
+            "jit_compile": self._jit_compile_argument,
         }
 
     def compile_from_config(self, config: dict[str, Any]) -> None:

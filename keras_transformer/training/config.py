@@ -14,6 +14,7 @@ from keras_transformer.errors import (
 from keras_transformer.presets import Recipe, preset_named
 from keras_transformer.translator import check_search
 
+DEFAULT_PRESET = "tiny"
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 _MODEL_OPTIONS = (
     *("num_layers", "num_decoder_layers", "num_heads", "hidden_dim", "intermediate_dim"),
@@ -73,10 +74,10 @@ class TrainingConfig:
     """Your own SentencePiece model, instead of a learned vocabulary."""
 
     # Model
-    preset: Literal["tiny", "base", "big"] = "tiny"
-    """The model's shape and its training recipe."""
+    preset: Literal["tiny", "base", "big"] | None = None
+    """The model's shape and its training recipe; tiny by default."""
     init_from: Path | None = None
-    """Fine-tune this model folder: take its shape, weights and tokenizer."""
+    """Fine-tune this model folder: take its shape, weights, tokenizer and preset."""
     num_layers: int | None = None
     """The depth of encoder and decoder."""
     num_decoder_layers: int | None = None
@@ -202,7 +203,7 @@ class TrainingConfig:
 
     def _recipe(self) -> Recipe:
         given = self._given(field.name for field in dataclasses.fields(Recipe))
-        return dataclasses.replace(preset_named(self.preset).recipe, **given)
+        return dataclasses.replace(preset_named(self.preset or DEFAULT_PRESET).recipe, **given)
 
     def _model_overrides(self) -> dict[str, Any]:
         overrides = self._given((*_MODEL_OPTIONS, *DROPOUT_OPTIONS))

@@ -1,6 +1,7 @@
-"""From a training config to its text, tokenizer and model arguments."""
+"""From a training config to its text, tokenizer, batches and model arguments."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 from typing import Any
@@ -8,15 +9,29 @@ from typing import Any
 import keras
 from tqdm import tqdm
 
+from keras_transformer.backend import BACKEND, has_gpu
+from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.corpus import Corpus
+from keras_transformer.data.encoded_pairs import EncodedPairs
 from keras_transformer.data.tokenizer import Tokenizer
 from keras_transformer.errors import InputError
 from keras_transformer.files import replacing_file
 from keras_transformer.layers.base import arguments_of
-from keras_transformer.training.config import DROPOUT_OPTIONS, TrainingConfig, flag
+from keras_transformer.model_folder import SEARCH_DEFAULTS
+from keras_transformer.training.config import DEFAULT_PRESET, DROPOUT_OPTIONS, TrainingConfig, flag
 from keras_transformer.training.folder import TrainingFolder
+from keras_transformer.training.progress import say
 from keras_transformer.transformer import Transformer
-from keras_transformer.translator import Translator
+from keras_transformer.translator import MAX_INPUT_TOKENS, Translator
+
+
+def with_defaults(config: TrainingConfig, parent: Translator | None) -> TrainingConfig:
+    """Fills in the options that depend on the machine or on the model being fine-tuned."""
+    defaults: dict[str, Any] = {"use_xla": has_gpu()}
+    if parent:
+        defaults["preset"] = parent.model.preset
+        defaults |= {name: getattr(parent, name) for name in SEARCH_DEFAULTS}
+    return dataclasses.replace(config, **defaults | config._given(defaults))
 
 
 def open_corpora(config: TrainingConfig) -> tuple[Corpus, list[tuple[str, str]] | None]:
@@ -52,7 +67,7 @@ def model_arguments(config: TrainingConfig, parent: Translator | None) -> dict[s
             raise InputError(f"--activation {config.activation} is no Keras activation.") from None
     if parent is None:
         with keras.StatelessScope(initialize_variables=False):  # Checks without allocating.
-            model = Transformer.from_preset(config.preset, 8, **overrides)
+            model = Transformer.from_preset(config.preset or DEFAULT_PRESET, 8, **overrides)
         arguments = arguments_of(model, Transformer)
     else:
         arguments = arguments_of(parent.model, Transformer)
@@ -100,3 +115,20 @@ def _learned_tokenizer(config: TrainingConfig, folder: TrainingFolder, corpus: C
     with replacing_file(path) as draft:
         tokenizer.save(draft)
     return tokenizer
+
+
+def token_batches(
+    config: TrainingConfig,
+    folder: TrainingFolder,
+    corpus: Corpus,
+    tokenizer: Tokenizer,
+    arguments: dict[str, Any],
+) -> TokenBatches:
+    batch_tokens = config._recipe().batch_tokens
+    max_length = min(config.max_length, batch_tokens)
+    if arguments["positions"] == "learned":
+        max_length = min(max_length, arguments["max_length"], MAX_INPUT_TOKENS)
+    pairs = EncodedPairs.cached(corpus, tokenizer, max_length, folder.cache)
+    folder.require_same({"the training data": f"{len(pairs)} pairs, checksum {pairs.digest[:12]}"})
+    say(f"Training text: {pairs.describe(max_length)}")
+    return TokenBatches(pairs, batch_tokens, config.seed, config.use_xla or BACKEND == "jax")

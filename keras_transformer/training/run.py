@@ -9,19 +9,23 @@ from typing import Any
 
 import keras
 
-from keras_transformer.backend import BACKEND, has_gpu
+from keras_transformer.backend import BACKEND
 from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.dataset import as_dataset
-from keras_transformer.data.encoded_pairs import EncodedPairs
 from keras_transformer.data.tokenizer import Tokenizer
 from keras_transformer.errors import InputError, TrainingError
-from keras_transformer.files import replacing_file
 from keras_transformer.model_folder import portable_copy
 from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.config import DROPOUT_OPTIONS, TrainingConfig, flag
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.monitors import AttentionImages, Bleu, TensorBoard
-from keras_transformer.training.preparation import find_tokenizer, model_arguments, open_corpora
+from keras_transformer.training.preparation import (
+    find_tokenizer,
+    model_arguments,
+    open_corpora,
+    token_batches,
+    with_defaults,
+)
 from keras_transformer.training.progress import Progress, say
 from keras_transformer.training.selection import ModelSelection
 from keras_transformer.training.strategy import choose_devices, is_chief
@@ -42,81 +46,64 @@ def train(config: TrainingConfig) -> Translator:
     config._check()
     devices = choose_devices()  # First: workers must meet before TensorFlow runs anything.
     parent = Translator.load(config.init_from) if config.init_from else None
+    config = with_defaults(config, parent)
     arguments = model_arguments(config, parent)
     corpus, validation = open_corpora(config)
     recipe = config._recipe()
-    use_xla = has_gpu() if config.use_xla is None else config.use_xla
 
     with _opened(config.output) as folder:
         folder.require_same(_run_facts(config, arguments))
         tokenizer = find_tokenizer(config, folder, corpus, parent)
-        max_length = min(config.max_length, recipe.batch_tokens)
-        if arguments["positions"] == "learned":
-            max_length = min(max_length, 1024, arguments["max_length"])
         monitors = _validation_monitors(config, folder, tokenizer, validation)
-        pairs = EncodedPairs.cached(corpus, tokenizer, max_length, folder.cache)
-        folder.require_same(
-            {"the training data": f"{len(pairs)} pairs, checksum {pairs.digest[:12]}"}
-        )
-        batches = TokenBatches(pairs, recipe.batch_tokens, config.seed, use_xla or BACKEND == "jax")
+        batches = token_batches(config, folder, corpus, tokenizer, arguments)
         total_steps = config.epochs * batches.steps_per_epoch if config.epochs else recipe.steps
-        say(f"Training text: {pairs.describe(max_length)}")
-
-        keras.utils.set_random_seed(config.seed)
         with devices.scope():
-            model = Transformer(
-                tokenizer.vocabulary_size, **arguments, use_xla=use_xla, dtype=config.precision
-            )
-            if parent:
-                model.set_weights(parent.model.get_weights())
-            model.compile(
-                recipe.optimizer(model.hidden_dim, total_steps, config.clip_norm),
-                label_smoothing=recipe.label_smoothing,
-                consistency_weight=recipe.consistency_weight,
-                accumulation_steps=config.accumulation_steps,
-            )
-        checkpoints = Checkpoints(
-            folder.checkpoints, recipe.checkpoint_every, keep=recipe.average_last
-        )
-        start = checkpoints.restore(model)
-        search = {"num_beams": recipe.num_beams, "length_penalty": recipe.length_penalty}
-        candidate = Translator(portable_copy(model), tokenizer, **search)
-        selection = ModelSelection(
-            folder, candidate, recipe.checkpoint_every, *monitors, config.patience
-        )
+            model = _compiled_model(config, tokenizer, arguments, total_steps)
+        if parent:
+            model.set_weights(parent.model.get_weights())
         say(
             f"Training {model.count_params():,} parameters with {model.vocabulary_size} pieces "
-            f"on {devices.description}{', with XLA' if use_xla else ''}: "
+            f"on {devices.description}{', with XLA' if config.use_xla else ''}: "
             f"{total_steps} steps, {batches.steps_per_epoch} an epoch."
         )
+
+        every = recipe.checkpoint_every
+        checkpoints = Checkpoints(folder.checkpoints, every, keep=recipe.average_last)
+        start = checkpoints.restore(model)
         if start:
             say(f"Resuming from step {start}")
+        search = {"num_beams": recipe.num_beams, "length_penalty": recipe.length_penalty}
+        candidate = Translator(portable_copy(model), tokenizer, **search)
+        selection = ModelSelection(folder, candidate, every, *monitors, config.patience)
+        logs = [TensorBoard(folder.logs)] if config.tensorboard else []
         try:
-            if is_chief():
-                with replacing_file(folder.tokenizer) as draft:
-                    tokenizer.save(draft)
-                folder.save_record()
-                if start and start % recipe.checkpoint_every == 0:
-                    selection.consider(start, model.get_weights())  # In case a kill came between.
-            selection.step = start
+            selection.begin(model, start)
             if start < total_steps and not selection.is_out_of_patience():
-                logs = [TensorBoard(folder.logs)] if config.tensorboard else []
                 _fit(model, batches, start, total_steps, [*logs, checkpoints, selection])
-            if selection.is_out_of_patience():
-                say(f"Stopping early: no better validation in the last {config.patience}.")
-            if not is_chief():
-                candidate.model.set_weights(model.get_weights())
-                return candidate
-            selection.consider(selection.step, model.get_weights())
-            selection.finish(checkpoints)
+            selection.finish(model, checkpoints)
         except OSError as error:
-            raise TrainingError(
-                f"Could not write to {folder.path}: {error.strerror or error}. "
-                + checkpoints._store.kept()
-            ) from None
+            reason = f"Could not write to {folder.path}: {error.strerror or error}."
+            raise TrainingError(f"{reason} {checkpoints._store.kept()}") from None
         finally:
             checkpoints._release_signals()
-    return Translator.load(config.output)
+    return Translator.load(config.output) if is_chief() else candidate
+
+
+def _compiled_model(
+    config: TrainingConfig, tokenizer: Tokenizer, arguments: dict[str, Any], total_steps: int
+) -> Transformer:
+    keras.utils.set_random_seed(config.seed)
+    recipe = config._recipe()
+    model = Transformer(
+        tokenizer.vocabulary_size, **arguments, use_xla=bool(config.use_xla), dtype=config.precision
+    )
+    model.compile(
+        recipe.optimizer(model.hidden_dim, total_steps, config.clip_norm),
+        label_smoothing=recipe.label_smoothing,
+        consistency_weight=recipe.consistency_weight,
+        accumulation_steps=config.accumulation_steps,
+    )
+    return model
 
 
 @contextlib.contextmanager
@@ -136,7 +123,7 @@ def _run_facts(config: TrainingConfig, arguments: dict[str, Any]) -> dict[str, A
             value > 0 if name in DROPOUT_OPTIONS else value
         )
         for name, value in arguments.items()
-        if name != "attention_block_size"
+        if name not in ("attention_block_size", "max_length")
     }
     return facts | {
         "--seed": config.seed,

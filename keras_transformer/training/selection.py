@@ -3,12 +3,15 @@
 import hashlib
 
 from keras_transformer.evaluation import Evaluation
+from keras_transformer.files import replacing_file
+from keras_transformer.model_folder import MODEL_FILE
 from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.monitors import AttentionImages, Bleu
 from keras_transformer.training.progress import say
 from keras_transformer.training.step_callback import Logs, StepCallback
 from keras_transformer.training.strategy import is_chief, sum_over_workers
+from keras_transformer.transformer import Transformer
 from keras_transformer.translator import Translator
 
 
@@ -37,8 +40,9 @@ class ModelSelection(StepCallback):
         self._folder, self._candidate, self._patience = folder, candidate, patience
         self._bleu, self._pictures = bleu, pictures
         text = hashlib.sha256(repr(bleu._pairs).encode()).hexdigest() if bleu else None
-        if folder.record.get("validation_text", text) != text:
-            folder.record["validations"] = {}  # Scores on other text do not compare.
+        # Scores on other text do not compare, and those of a deleted model protect nothing.
+        if folder.record.get("validation_text") != text or not (folder.path / MODEL_FILE).exists():
+            folder.record["validations"] = {}
         folder.record["validation_text"] = text
         self._scores: dict[str, list[float]] = folder.record["validations"]
 
@@ -48,8 +52,25 @@ class ModelSelection(StepCallback):
             return False
         return len(steps) - 1 - steps.index(max(steps, key=self._rank)) >= self._patience
 
-    def finish(self, checkpoints: Checkpoints) -> None:
-        """Lets the average of the last checkpoints compete, and says which model won."""
+    def begin(self, model: Transformer, step: int) -> None:
+        """Stores what a resumed run will need, before there is a checkpoint to resume from."""
+        self.step = step
+        if not is_chief():
+            return
+        with replacing_file(self._folder.tokenizer) as draft:
+            self._candidate.tokenizer.save(draft)
+        self._folder.save_record()
+        if step and self.every and step % self.every == 0:
+            self._consider(step, model.get_weights())  # A kill may have come before its turn.
+
+    def finish(self, model: Transformer, checkpoints: Checkpoints) -> None:
+        """Lets the last weights and the average of the last checkpoints compete."""
+        if not is_chief():
+            self._candidate.model.set_weights(model.get_weights())
+            return
+        if self.is_out_of_patience():
+            say(f"Stopping early: no better validation in the last {self._patience}.")
+        self._consider(self.step or 0, model.get_weights())
         if self._bleu:
             steps = checkpoints.average(self._candidate.model)
             name = f"the average of steps {', '.join(map(str, steps))}"
@@ -58,7 +79,7 @@ class ModelSelection(StepCallback):
         chosen = max(self._scores, key=self._rank, default=f"step {self.step}")
         say(f"The model in {self._folder.path} is {chosen}.")
 
-    def consider(self, step: int, weights: list) -> None:
+    def _consider(self, step: int, weights: list) -> None:
         if f"step {step}" in self._scores:
             return
         self._candidate.model.set_weights(weights)
@@ -71,7 +92,7 @@ class ModelSelection(StepCallback):
 
     def _act(self, step: int, logs: Logs) -> None:
         if is_chief():
-            self.consider(step, self.model.get_weights())
+            self._consider(step, self.model.get_weights())
         strategy = getattr(self.model, "distribute_strategy", None)
         if sum_over_workers(strategy, [int(is_chief() and self.is_out_of_patience())])[0]:
             self.model.stop_training = True
@@ -84,7 +105,7 @@ class ModelSelection(StepCallback):
         self._folder.save_record()
         say(
             f"Validation of {name}: perplexity {result.perplexity:.2f}, "
-            f"greedy BLEU {result.bleu:.2f}{' (best)' if is_best else ''}"
+            f"BLEU (greedy) {result.bleu:.2f}{' (best)' if is_best else ''}"
         )
 
     def _rank(self, name: str) -> tuple[float, float]:

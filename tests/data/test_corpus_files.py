@@ -36,7 +36,7 @@ TABLES = {
     "spreadsheet.tsv": (delimited(HEADED, delimiter="\t"), {"columns": ("en", "de")}),
     "plain.csv": (delimited(PAIRS), {}),
     "all quoted.CSV": (delimited(HEADED, quoting=csv.QUOTE_ALL), {"header": True}),
-    "european.csv": (delimited(HEADED, delimiter=";") + ";\n", {"columns": ("en", "de")}),
+    "european.csv": (delimited(HEADED, delimiter=";") + ";\n", {"columns": ("EN", "DE")}),
     "declared.csv": ("sep=|\n" + delimited(PAIRS, delimiter="|"), {}),
     "flat.jsonl": (json_lines({"en": a, "de": b} for a, b in PAIRS), {}),
     "lists.jsonl": (json_lines(PAIRS, ensure_ascii=False), {}),
@@ -108,7 +108,7 @@ def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, pairs, delimiter)
     [
         ("a.tsv", b"", {}, "a.tsv is empty"),
         ("a.tsv", b"A\tB\nC\t\xe4\n", {}, "a.tsv, line 2: this is not utf-8 text.*--encoding"),
-        ("a.tsv", "A\tB\n".encode("utf-16-le"), {}, "line 1.*--encoding"),
+        ("a.tsv", "A\tB\n".encode("utf-16-le"), {}, "line 1.*NUL.*--encoding"),
         ("a.tsv", b"A\tB\n", {"encoding": "klingon"}, "klingon is not a known"),
         ("a.tsv", b"A\tB\rC\tD\r", {}, "CR alone"),
         ("a.tsv.gz", gzip.compress(b"A\tB\n" * 99)[:-9], {}, "cut short"),

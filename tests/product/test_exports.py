@@ -22,7 +22,7 @@ def exported(translator, tmp_path_factory):
 
 @needs_tensorflow
 def test_the_session_loader_returns_what_translate_does(exported, translator, pairs):
-    good = [source for source, _ in pairs[:300]] + ["", "\u00a0 ", "two\tbo\u0301oks\n🐕"]
+    good = [source for source, _ in pairs[:300]] + ["", "\u00a0 ", "\ufeff", "two\tbo\u0301oks\n🐕"]
     bad = [b"\xff dogs", b"dogs " * 1025, b"x" * 10**6]
     requests = [[text.encode() for text in good] + bad, bad, []]
     request_text = json.dumps([[row.hex() for row in rows] for rows in requests])

@@ -17,7 +17,7 @@ def sources(pairs):
 
 
 def test_a_batch_gives_what_each_line_gives_alone(translator, sources):
-    texts = ["", *sources, " \u00a0\t", "🐕", "\x01"]
+    texts = ["", *sources, " \u00a0\t", "🐕", "\x01", "▁"]
     together = translator.translate(texts)
     assert together == [translator.translate([text])[0] for text in texts]
     assert [bool(text) for text in together] == [bool(text.strip()) for text in texts]
@@ -106,9 +106,12 @@ def test_a_damaged_folder_is_explained(name, content, message, trained, tmp_path
         kt.Translator.load(folder)
 
 
-def test_one_string_is_not_taken_for_a_list(translator):
+def test_only_a_list_of_texts_is_taken(translator):
     with pytest.raises(kt.InputError, match="list"):
         translator.translate("A dog.")
+    for text in (None, b"A dog.", "caf\udce9"):
+        with pytest.raises(kt.InputError, match="Text 2 must be a valid Unicode string"):
+            translator.translate(["A dog.", text])
 
 
 def test_plots_show_the_models_weights_with_tokens_as_plain_text(translator, tmp_path):

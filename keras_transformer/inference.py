@@ -1,5 +1,6 @@
 """Running a model over many rows of ids: batched by length, in compiled functions."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -35,12 +36,14 @@ class Runner:
         """Each row's index, (beams, length) ids and (beams,) scores, shortest rows first."""
         key = (num_beams, length_penalty)
         if key not in self._searches:
-            options = {"num_beams": num_beams, "length_penalty": length_penalty}
-            options |= {
-                "suppressed_token_ids": self._suppressed,
-                "fixed_shapes": self._fixed_shapes,
-            }
-            self._searches[key] = self._compiled(lambda ids: self._model.search(ids, **options), 1)
+            search = functools.partial(
+                self._model.search,
+                num_beams=num_beams,
+                length_penalty=length_penalty,
+                suppressed_token_ids=self._suppressed,
+                fixed_shapes=self._fixed_shapes,
+            )
+            self._searches[key] = self._compiled(lambda ids: search(ids), 1)
         for indices, shape in self._batches(
             [len(row) for row in sources], SEARCH_BUDGET // num_beams
         ):

@@ -42,7 +42,7 @@ def plot_attention(
         kinds: Which of "encoder", "decoder" and "cross" to draw.
         layers: Which layers to draw, counted from 1; by default all.
     """
-    for kind in kinds or [None]:
+    for kind in kinds or [""]:
         check_choice("kinds", kind, _TITLES)
     check_plottable(translator.tokenizer, text)
     maps = translator.attention(text, translation)

@@ -114,7 +114,7 @@ class Transformer(TokenModel):
     @classmethod
     def from_preset(cls, name: str, vocabulary_size: int, **overrides: Any) -> "Transformer":
         """An untrained "tiny", "base" or "big" model, with any argument changed."""
-        return cls(vocabulary_size, **(preset_named(name).model | {"preset": name} | overrides))
+        return cls(vocabulary_size, preset=name, **preset_named(name).model | overrides)
 
     def build(self, input_shape: Any = None) -> None:
         if self.built:

@@ -117,8 +117,10 @@ class Translator:
 
         A text over `max_input_tokens` is refused before any work, or cut with `truncate`.
         """
-        options = {"num_beams": num_beams, "length_penalty": length_penalty, "truncate": truncate}
-        return [best.text for (best,) in self.translate_n_best(texts, 1, **options)]
+        lists = self.translate_n_best(
+            texts, 1, num_beams=num_beams, length_penalty=length_penalty, truncate=truncate
+        )
+        return [best.text for (best,) in lists]
 
     def translate_n_best(
         self,

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
@@ -14,7 +15,12 @@ from keras_transformer.data.normalization import rules_tsv
 from keras_transformer.errors import InputError, check_at_least
 from keras_transformer.token_ids import END_ID, PAD_ID, START_ID, UNKNOWN_ID
 
-_RESERVED_IDS = {"pad_id": PAD_ID, "unk_id": UNKNOWN_ID, "bos_id": START_ID, "eos_id": END_ID}
+_RESERVED_IDS: dict[str, Any] = {
+    "pad_id": PAD_ID,
+    "unk_id": UNKNOWN_ID,
+    "bos_id": START_ID,
+    "eos_id": END_ID,
+}
 _LONGEST_TRAINING_LINE = 4096  # In bytes
 
 

@@ -179,7 +179,7 @@ class MultiHeadAttention(SequenceLayer):
             attention_mask_of("attention_mask", attention_mask, inputs, slots, self.num_heads),
         )
         query = self._heads(self.query_dense, inputs, positions)
-        return self._join_heads(attend(query, *cache, mask, bias)[0]), cache
+        return self._join_heads(attend(query, cache.key, cache.value, mask, bias)[0]), cache
 
     def _memorize(self, memory: Tensor) -> FixedCache:
         """The keys and values of an encoder's (batch, length, width) output."""

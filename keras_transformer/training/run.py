@@ -72,8 +72,12 @@ def train(config: TrainingConfig) -> Translator:
         start = checkpoints.restore(model)
         if start:
             say(f"Resuming from step {start}")
-        search = {"num_beams": recipe.num_beams, "length_penalty": recipe.length_penalty}
-        candidate = Translator(portable_copy(model), tokenizer, **search)
+        candidate = Translator(
+            portable_copy(model),
+            tokenizer,
+            num_beams=recipe.num_beams,
+            length_penalty=recipe.length_penalty,
+        )
         selection = ModelSelection(folder, candidate, every, *monitors, config.patience)
         logs = [TensorBoard(folder.logs)] if config.tensorboard else []
         try:

@@ -111,7 +111,7 @@ def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, pairs, delimiter)
         ("a.tsv", "A\tB\n".encode("utf-16-le"), {}, "line 1.*NUL.*--encoding"),
         ("a.tsv", b"A\tB\n", {"encoding": "klingon"}, "klingon is not a known"),
         ("a.tsv", b"A\tB\rC\tD\r", {}, "CR alone"),
-        ("a.tsv.gz", gzip.compress(b"A\tB\n" * 99)[:-9], {}, "cut short"),
+        ("a.tsv.gz", gzip.compress(b"A\tB\n" * 99, mtime=0)[:-9], {}, "cut short"),
         ("a.tsv", b"A\tB\nC\tstray\tD\n", {}, "line 2: 3 columns, where line 1 has 2"),
         ("a.tsv", b"A B\n", {}, "--columns 2"),
         ("a.csv", b"en,de\nA,B\n", {}, "may be column names.*--header"),

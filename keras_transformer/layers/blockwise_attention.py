@@ -45,8 +45,6 @@ def attend_blockwise(
     query_count, key_count = ops.shape(query)[2], ops.shape(key)[2]
     size = _smaller(block_size, query_count + key_count)  # Short inputs need no wide padding.
     query_blocks, key_blocks = -(-query_count // size), -(-key_count // size)
-    # Tiling pads a mask with False, so any mask also hides the padding of the last key block.
-    masks = masks or [ops.ones((1, 1, 1, 1), "bool")]
     tiled_masks = [_tile_mask(mask, size, query_count, key_count) for mask in masks]
 
     first_offset, rounds = 0, key_blocks
@@ -59,10 +57,12 @@ def attend_blockwise(
         rows = ops.arange(query_blocks, dtype="int32")
         columns = ops.mod(rows + first_offset + round_index, key_blocks)
         within = ops.arange(size, dtype="int32")
+        key_positions = columns[:, None, None, None] * size + within
+        real_keys = key_positions[..., None, :] < key_count  # The last block is padded.
         mask, bias = rules.apply(
             rows[:, None, None, None] * size + within,
-            columns[:, None, None, None] * size + within,
-            all_of(*(tiles(rows, columns) for tiles in tiled_masks)),
+            key_positions,
+            all_of(real_keys, *(tiles(rows, columns) for tiles in tiled_masks)),
         )
         key, value = take_rows(key, columns), take_rows(value, columns)
         tile_seed = None
@@ -173,14 +173,17 @@ def _tile_mask(
 ) -> Callable[[Tensor, Tensor], Tensor]:
     """A function from block rows and columns, (n,) each, to (n, batch, heads, size, size) tiles.
 
-    A mask that is the same for all queries stays one row high.
+    A mask that is the same for all queries, or for all keys, stays one high or one wide.
     """
     batch, heads = ops.shape(mask)[:2]
     queries, height = (1, 1) if mask.shape[2] == 1 else (query_count, size)
-    mask = ops.broadcast_to(mask, (batch, heads, queries, key_count))
-    mask = ops.pad(mask, [(0, 0), (0, 0), (0, -queries % height), (0, -key_count % size)])
-    row_count, column_count = -(-queries // height), -(-key_count // size)
-    mask = ops.reshape(mask, (batch * heads, row_count, height, column_count, size))
+    keys, width = (1, 1) if mask.shape[3] == 1 else (key_count, size)
+    mask = ops.broadcast_to(mask, (batch, heads, queries, keys))
+    mask = ops.pad(mask, [(0, 0), (0, 0), (0, -queries % height), (0, -keys % width)])
+    row_count, column_count = -(-queries // height), -(-keys // width)
+    mask = ops.reshape(mask, (batch * heads, row_count, height, column_count, width))
     mask = ops.transpose(mask, (1, 3, 0, 2, 4))
-    mask = ops.reshape(mask, (row_count * column_count, batch, heads, height, size))
-    return lambda rows, columns: take_rows(mask, ops.mod(rows, row_count) * column_count + columns)
+    mask = ops.reshape(mask, (row_count * column_count, batch, heads, height, width))
+    return lambda rows, columns: take_rows(
+        mask, ops.mod(rows, row_count) * column_count + ops.mod(columns, column_count)
+    )

@@ -42,6 +42,8 @@ class LearnedPositionalEncoding(SequenceLayer):
             f"Learned positions end at `max_length` {self.max_length}, but `inputs` need ",
         )
         positions = ops.arange(length, dtype="int32") + ops.cast(start_index, "int32")
+        # In a graph, a failing look-up would race with the check, which has the clearer message.
+        positions = ops.minimum(positions, self.max_length - 1)
         # The reshape makes TensorFlow's gradient dense.
         table = ops.reshape(self.embeddings, self.embeddings.shape)
         return self.as_compute_dtype(inputs) + self.as_compute_dtype(take_rows(table, positions))

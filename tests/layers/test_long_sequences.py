@@ -76,13 +76,13 @@ def test_no_tensor_is_length_by_length(option):
     import tensorflow as tf
 
     length = 4096
-    layer = kt.DecoderLayer(8, 2, positions="alibi", **{option: 32})
-    layer.build((1, length, 8))
+    layer = kt.MultiHeadAttention(2, 4, positions="alibi", **{option: 32})
+    layer.build((1, length, 8), (1, length, 8))
 
     @tf.function(autograph=False)
     def step(x, mask):
         with tf.GradientTape() as tape:
-            outputs = layer(x, decoder_padding_mask=mask, training=True)
+            outputs = layer(x, x, query_mask=mask, value_mask=mask, use_causal_mask=True)
         return tape.gradient(outputs, layer.trainable_variables)
 
     specs = tf.TensorSpec((1, length, 8)), tf.TensorSpec((1, length), tf.bool)

@@ -1,7 +1,7 @@
 """The text normalisation that is stored inside our SentencePiece models.
 
 SentencePiece's default, NFKC, turns `m²` into `m2`, and it has no NFC. These rules compose accents
-and make every kind of line break a space, so that Python, TF Serving and CTranslate2 all do.
+and make all white space a plain space, so that Python, TF Serving and CTranslate2 all do.
 """
 
 import itertools
@@ -9,17 +9,20 @@ import sys
 import unicodedata
 from collections.abc import Iterator
 
-_SEPARATORS = "\t\n\v\f\r\x1c\x1d\x1e\x1f\x85\u2028\u2029"
-
 
 def rules_tsv() -> str:
     """The rules in the format of SentencePiece's `normalization_rule_tsv`."""
-    rules = dict(_compositions()) | dict.fromkeys(_SEPARATORS, " ") | {"\ufeff": ""}
+    spaces = (each for each in _all_characters() if each.isspace() and each != " ")
+    rules = dict(_compositions()) | dict.fromkeys(spaces, " ") | {"\ufeff": ""}
     return "".join(f"{_hex(old)}\t{_hex(new)}\n" for old, new in rules.items())
 
 
+def _all_characters() -> Iterator[str]:
+    return map(chr, range(sys.maxunicode + 1))
+
+
 def _compositions() -> Iterator[tuple[str, str]]:
-    for character in map(chr, range(sys.maxunicode + 1)):
+    for character in _all_characters():
         decomposed = unicodedata.normalize("NFD", character)
         if decomposed == character:
             continue

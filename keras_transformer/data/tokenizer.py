@@ -102,7 +102,7 @@ class Tokenizer:
         """The ids of each text, without start or end token."""
         if isinstance(texts, str):
             raise InputError("`texts` must be a list of strings, but is one string.")
-        # White space that has a piece of its own, such as a no-break space, is still no text.
+        # A user's model may have pieces for some white space, which is still no text.
         return self._processor.encode([text if text.strip() else "" for text in texts])
 
     def decode(self, token_ids: Iterable[Iterable[int]]) -> list[str]:

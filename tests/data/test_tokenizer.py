@@ -22,16 +22,14 @@ def test_text_survives_composed(tokenizer, text, form):
     assert tokenizer.decode(ids) == [unicodedata.normalize("NFC", text)]
 
 
-@pytest.mark.parametrize(
-    "text", ["5 m² and ½ ﬁsh", "東京 🐕 한국어", "Tiếng Việt", "a\u00a0b <s> </s>"]
-)
+@pytest.mark.parametrize("text", ["5 m² and ½ ﬁsh", "東京 🐕 한국어", "Tiếng Việt", "<s> </s>"])
 def test_unseen_characters_are_kept(tokenizer, text):
     assert tokenizer.decode(tokenizer.encode([unicodedata.normalize("NFD", text)])) == [text]
 
 
 def test_separators_become_spaces_and_decoding_stops_at_the_end_token(tokenizer):
-    (ids,) = tokenizer.encode(["\ufeff a\tb\r\nc\u2028d\x85 "])
-    assert tokenizer.decode([[*ids, 3, *ids]]) == ["a b c d"]
+    (ids,) = tokenizer.encode(["\ufeff a\tb\r\nc\u2028d\u00a0e\x85 "])
+    assert tokenizer.decode([[*ids, 3, *ids]]) == ["a b c d e"]
 
 
 def test_training_repeats_byte_for_byte(pairs, tokenizer):

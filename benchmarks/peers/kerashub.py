@@ -29,7 +29,8 @@ def training(job):
     shape = (None, None, width)
     embedding = keras.layers.ReversibleEmbedding(size, width)
     inputs = {
-        n: keras.Input((None,), dtype="int32") for n in ("encoder_token_ids", "decoder_token_ids")
+        n: keras.Input((None,), dtype="int32", name=n)
+        for n in ("encoder_token_ids", "decoder_token_ids")
     }
 
     def embed(ids):

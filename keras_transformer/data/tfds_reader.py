@@ -1,6 +1,5 @@
 """Text pairs from TensorFlow Datasets."""
 
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +13,8 @@ def prepared_builder(name: str, languages: tuple[str, str], split: str, data_dir
     """The dataset's builder, with its files downloaded and converted."""
     try:
         builder = tfds.builder(name, data_dir=data_dir)
-    except (tfds.core.DatasetNotFoundError, ValueError) as error:
-        reason = textwrap.shorten(str(error), 600)  # It may list every dataset.
-        raise InputError(f"TFDS cannot find {name}: {reason}") from None
+    except (tfds.core.DatasetNotFoundError, ValueError):
+        raise InputError(f"TFDS has no dataset {name}.{_configurations(name)}") from None
     keys = list(builder.info.features)
     if not set(languages) <= set(keys):
         raise InputError(f"--languages {' '.join(languages)} must be two of {name}'s keys, {keys}.")
@@ -29,6 +27,15 @@ def prepared_builder(name: str, languages: tuple[str, str], split: str, data_dir
     if split.partition("[")[0] not in builder.info.splits:
         raise InputError(f"{name} has no split {split}, only {list(builder.info.splits)}.")
     return builder
+
+
+def _configurations(name: str) -> str:
+    """A language pair exists under one name only, which serves both directions."""
+    dataset = name.partition("/")[0]
+    if dataset not in tfds.list_builders(with_community_datasets=False):
+        return ""
+    known = ", ".join(tfds.builder_cls(dataset).builder_configs)
+    return f" The configurations of {dataset} are: {known or 'none'}."
 
 
 def read_pairs(builder: Any, languages: tuple[str, str], split: str) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """Scaled dot-product attention: section 3.2.1 of the paper."""
 
 import dataclasses
+from collections.abc import Callable
 
 from keras import ops
 
@@ -50,19 +51,44 @@ def attend(
     seed: Tensor | None = None,
     *,
     return_weights: bool = False,
+    training: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention on (batch, heads, length, size) tensors. Dropout needs a `seed`.
 
     Returns the outputs and, on request, the (batch, heads, queries, keys) weights.
     """
-    weights = softmax(attention_scores(query, key, mask, bias))
-    weights = ops.cast(weights, value.dtype)
-    outputs = ops.matmul(drop(weights, dropout, seed), value)
+    scores = attention_scores(query, key, mask, bias)
+    if training and seed is None and not return_weights:
+        outputs, weights = _mix_to_train(scores, value), None
+    else:
+        weights = ops.cast(softmax(scores), value.dtype)
+        outputs = ops.matmul(drop(weights, dropout, seed), value)
     if mask is not None:
         has_keys = ops.cast(ops.any(mask, axis=-1, keepdims=True), value.dtype)
         outputs = outputs * has_keys
         weights = weights * has_keys if return_weights else None
     return outputs, weights if return_weights else None
+
+
+def _mix_to_train(scores: Tensor, value: Tensor) -> Tensor:
+    """softmax(scores) V, with a gradient that takes half the passes over the scores."""
+
+    @ops.custom_gradient
+    def mix(scores: Tensor, value: Tensor) -> tuple[Tensor, Callable]:
+        weights = softmax(scores)
+        outputs = ops.matmul(ops.cast(weights, value.dtype), value)
+
+        def gradient(*args: Tensor, upstream: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            upstream = args[0] if upstream is None else upstream
+            d_weights = ops.cast(ops.matmul(upstream, transposed(value)), "float32")
+            # The softmax needs the weighted mean of `d_weights`, which the outputs already hold.
+            mean = ops.sum(ops.cast(upstream, "float32") * ops.cast(outputs, "float32"), axis=-1)
+            d_value = ops.matmul(transposed(upstream), ops.cast(weights, value.dtype))
+            return (d_weights - mean[..., None]) * weights, transposed(d_value)
+
+        return outputs, gradient
+
+    return mix(scores, value)
 
 
 def attention_scores(

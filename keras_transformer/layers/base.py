@@ -26,7 +26,7 @@ class SequenceLayer(keras.layers.Layer):
         # Tracing `call` reports a bad mask while the model is wired, and sees optional outputs.
         return keras.Operation.compute_output_spec(self, *args, **kwargs)
 
-    def as_compute_dtype(self, tensor: Tensor) -> Tensor:
+    def _as_compute_dtype(self, tensor: Tensor) -> Tensor:
         """Keras casts the arguments of `call` alone; other entry points use this."""
         return keras.ops.cast(tensor, self.compute_dtype)
 

@@ -129,7 +129,7 @@ class DecoderLayer(Block):
 
         `decoder_attention_mask` and `num_beams` go to `MultiHeadAttention.call_with_cache`.
         """
-        x = self.as_compute_dtype(decoder_sequence)
+        x = self._as_compute_dtype(decoder_sequence)
         residual = self.self_attention_residual
         update, own_cache = self.self_attention.call_with_cache(
             residual.enter(x),

@@ -46,7 +46,7 @@ class LearnedPositionalEncoding(SequenceLayer):
         positions = ops.minimum(positions, self.max_length - 1)
         # The reshape makes TensorFlow's gradient dense.
         table = ops.reshape(self.embeddings, self.embeddings.shape)
-        return self.as_compute_dtype(inputs) + self.as_compute_dtype(take_rows(table, positions))
+        return self._as_compute_dtype(inputs) + self._as_compute_dtype(take_rows(table, positions))
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | arguments_of(self, LearnedPositionalEncoding)

@@ -118,8 +118,9 @@ class MultiHeadAttention(SequenceLayer):
         ]
         core = _compiled_core if self.use_xla else _core
         block_size = self.attention_block_size or (self.attention_window and _WINDOW_BLOCK_SIZE)
+        rules = self._rules(use_causal_mask)
         outputs, weights = core(
-            self._rules(use_causal_mask), block_size, self.dropout, return_attention_scores
+            rules, block_size, self.dropout, return_attention_scores, bool(training)
         )(
             self._heads(self.query_dense, query),
             self._heads(self.key_dense, key),
@@ -163,7 +164,7 @@ class MultiHeadAttention(SequenceLayer):
         Returns:
             (batch, new tokens, width), and the cache with the new tokens in it.
         """
-        inputs = self.as_compute_dtype(inputs)
+        inputs = self._as_compute_dtype(inputs)
         start, count = index * num_beams, ops.shape(inputs)[1]
         slots = start + count if isinstance(cache, GrowingCache) else ops.shape(cache.key)[2]
         if isinstance(start + count, int) and isinstance(slots, int) and start + count > slots:
@@ -183,7 +184,7 @@ class MultiHeadAttention(SequenceLayer):
 
     def _memorize(self, memory: Tensor) -> FixedCache:
         """The keys and values of an encoder's (batch, length, width) output."""
-        memory = self.as_compute_dtype(memory)
+        memory = self._as_compute_dtype(memory)
         key, value = project(self.key_dense, memory), project(self.value_dense, memory)
         return FixedCache(swap_heads(key), swap_heads(value))
 
@@ -233,7 +234,11 @@ class MultiHeadAttention(SequenceLayer):
 
 
 def _core(
-    rules: DistanceRules, block_size: int | None, dropout: float, return_weights: bool
+    rules: DistanceRules,
+    block_size: int | None,
+    dropout: float,
+    return_weights: bool,
+    training: bool,
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
     """Everything between the projections, as a function of tensors alone."""
 
@@ -243,7 +248,17 @@ def _core(
             return tiled, None
         rows, columns = (ops.arange(ops.shape(each)[2], dtype="int32") for each in (query, key))
         mask, bias = rules.apply(rows, columns, all_of(*masks))
-        return attend(query, key, value, mask, bias, dropout, seed, return_weights=return_weights)
+        return attend(
+            query,
+            key,
+            value,
+            mask,
+            bias,
+            dropout,
+            seed,
+            return_weights=return_weights,
+            training=training,
+        )
 
     return core
 

@@ -33,7 +33,7 @@ class PositionalEncoding(SequenceLayer):
         angles = position_angles(positions, width, self.max_wavelength)
         pairs = ops.stack([ops.sin(angles), ops.cos(angles)], axis=-1)
         encoding = ops.reshape(pairs, (length, width + width % 2))[:, :width]
-        return self.as_compute_dtype(inputs) + self.as_compute_dtype(encoding)
+        return self._as_compute_dtype(inputs) + self._as_compute_dtype(encoding)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | arguments_of(self, PositionalEncoding)

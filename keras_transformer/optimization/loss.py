@@ -61,15 +61,14 @@ def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool)
     @ops.custom_gradient
     def terms(states: Tensor, table: Tensor) -> tuple[Tensor, Callable]:
         logits = ops.cast(ops.matmul(states, ops.transpose(table)), "float32")
-        probabilities = ops.softmax(logits)
-        highest = ops.max(probabilities, axis=-1)
-        # Reading logsumexp off the likeliest token saves a second pass of exponentials.
-        log_sum = ops.max(logits, axis=-1) - ops.log(highest)
-        correct = ops.cast(
-            take_per_row(probabilities, targets[:, None])[:, 0] >= highest, "float32"
-        )
-        probabilities = ops.cast(probabilities, states.dtype)
-        expected = ops.cast(ops.matmul(probabilities, table), "float32")
+        highest = ops.max(logits, axis=-1, keepdims=True)
+        # The softmax before its division, which is cheaper on the narrow side of each product.
+        odds = ops.exp(logits - highest)
+        total = ops.sum(odds, axis=-1, keepdims=True)
+        log_sum = (highest + ops.log(total))[:, 0]
+        correct = ops.cast(take_per_row(odds, targets[:, None])[:, 0] >= 1, "float32")
+        odds = ops.cast(odds, states.dtype)
+        expected = ops.cast(ops.matmul(odds, table), "float32") / total
         wide_states = ops.cast(states, "float32")
         disagreement = ops.zeros_like(log_sum)
         if paired:  # KL(p, q) + KL(q, p) = (p - q)·(z - z') = (p E - q E)·(y - y')
@@ -82,7 +81,7 @@ def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool)
             if paired:
                 d_states = d_states + by_disagreement * gap_to_pair(expected)
                 pull = pull + gap_to_pair(by_disagreement * wide_states)
-            d_table = ops.matmul(ops.transpose(ops.cast(pull, states.dtype)), probabilities)
+            d_table = ops.matmul(ops.cast(ops.transpose(pull) / total[:, 0], states.dtype), odds)
             return ops.cast(d_states, states.dtype), ops.transpose(d_table)
 
         return ops.stack([log_sum, correct, disagreement]), gradient

@@ -7,6 +7,8 @@ library must not change its user's environment.
 import os
 import sys
 
+_MOST_LANES = 4  # With more cores, each would get too little of a batch.
+
 
 def main() -> None:
     # oneDNN speeds up large products, but its cost for each op slows decoding down.
@@ -18,11 +20,23 @@ def main() -> None:
         if quiet:  # Some start-up lines are written before TensorFlow reads its log level.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         from keras_transformer import cli
+
+        if _suits_lanes():
+            os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     except KeyboardInterrupt:
         sys.exit(130)
     finally:
         os.dup2(screen, 2)
     sys.exit(cli.main())
+
+
+def _suits_lanes() -> bool:
+    """Whether each core should take its own part of the work, instead of a share of every op."""
+    from keras_transformer.hardware import core_count, has_gpu
+
+    is_typed = sys.argv[1:2] == ["translate"] and os.isatty(0)
+    uses_xla = any(argument.startswith(("--use-xla", "--use_xla")) for argument in sys.argv)
+    return core_count() <= _MOST_LANES and not (is_typed or uses_xla or has_gpu())
 
 
 if __name__ == "__main__":

@@ -46,12 +46,6 @@ def _tensorflow_xla_function(function: Callable[..., Any]) -> Callable[..., Any]
     return lambda *arguments: (function if _inside_xla.get() else compiled)(*arguments)
 
 
-def has_gpu() -> bool:
-    if BACKEND == "tensorflow":
-        return bool(tf.config.list_physical_devices("GPU"))
-    return BACKEND == "jax" and jax.default_backend() == "gpu"
-
-
 def check_at_most(count: Any, limit: int, message: str) -> None:
     """Raises `message` and the count if it is over the limit; in a TensorFlow graph, when run."""
     if BACKEND == "tensorflow" and tf.is_symbolic_tensor(count):
@@ -119,8 +113,12 @@ def while_loop(
     state: State,
     *,
     resizable: bool = False,
+    lanes: int = 1,
 ) -> State:
-    """A loop in the graph. If `resizable`, the batch axis and the growing axis may change size."""
+    """A loop in the graph. If `resizable`, the batch axis and the growing axis may change size.
+
+    In TensorFlow up to `lanes` iterations overlap, and hold their tensors at the same time.
+    """
     state = keras.tree.map_structure(ops.convert_to_tensor, state)
     if BACKEND == "jax" and not resizable:
         return jax.lax.while_loop(condition, body, state)
@@ -141,7 +139,7 @@ def while_loop(
         lambda current: (tf.nest.map_structure(_with_static_shape, body(current), shapes),),
         (state,),
         shape_invariants=(shapes,),
-        parallel_iterations=1,  # Overlapping iterations would hold their tensors at once.
+        parallel_iterations=lanes,
     )[0]
 
 

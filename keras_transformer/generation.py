@@ -16,6 +16,8 @@ from keras_transformer.decoding.step import SearchResult
 from keras_transformer.layers.projection import reverse_look_up
 from keras_transformer.token_ids import PAD_ID, START_ID
 
+MAX_EXTRA_TOKENS = 50  # How much longer than its source the paper lets a translation be
+
 
 class _Cache(NamedTuple):
     layers: list[dict[str, Any]]

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend import BACKEND, Tensor, has_gpu, xla_function
+from keras_transformer.backend import BACKEND, Tensor, xla_function
 from keras_transformer.data.batches import bucket_length, cut_by_budget, padded, teacher_forcing
+from keras_transformer.hardware import core_count, has_gpu, lane_count
 from keras_transformer.optimization.loss import smoothed_cross_entropy
 from keras_transformer.token_ids import PAD_ID
 from keras_transformer.transformer import Transformer
@@ -17,7 +19,7 @@ from keras_transformer.transformer import Transformer
 Rows = Sequence[Sequence[int]]
 
 # The source tokens of a batch, times its beams.
-SEARCH_BUDGET = 8192
+SEARCH_BUDGET = 4096
 _SCORING_BUDGET = 2048
 
 
@@ -33,7 +35,7 @@ class Runner:
     def search(
         self, sources: Rows, num_beams: int, length_penalty: float
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each row's index, (beams, length) ids and (beams,) scores, shortest rows first."""
+        """Each row's index, (beams, length) ids and (beams,) scores, in no fixed order."""
         key = (num_beams, length_penalty)
         if key not in self._searches:
             search = functools.partial(
@@ -44,26 +46,43 @@ class Runner:
                 fixed_shapes=self._fixed_shapes,
             )
             self._searches[key] = self._compiled(lambda ids: search(ids), 1)
-        for indices, shape in self._batches(
-            [len(row) for row in sources], SEARCH_BUDGET // num_beams
-        ):
+
+        def search_batch(indices: np.ndarray, shape: tuple[int, int]) -> Iterator[Any]:
             token_ids, scores = self._searches[key](padded([sources[i] for i in indices], shape))
-            yield from zip(indices, token_ids, scores, strict=False)  # Drops rows of padding
+            return zip(indices, token_ids, scores, strict=False)  # Drops rows of padding
+
+        lengths = [len(row) for row in sources]
+        for found in self._map_batches(search_batch, lengths, SEARCH_BUDGET // num_beams):
+            yield from found
 
     def log_probabilities(self, sources: Rows, targets: Rows) -> np.ndarray:
         """log p(target and end token | source) for each pair."""
         totals = np.zeros(len(sources))
         lengths = [max(map(len, pair)) for pair in zip(sources, targets, strict=True)]
-        for indices, shape in self._batches(lengths, _SCORING_BUDGET):
+
+        def score_batch(indices: np.ndarray, shape: tuple[int, int]) -> None:
             sides = (padded([side[i] for i in indices], shape) for side in (sources, targets))
             inputs, labels = teacher_forcing(*sides)
             totals[indices] = self._score(*inputs.values(), labels)[: len(indices)]
+
+        self._map_batches(score_batch, lengths, _SCORING_BUDGET)
         return totals
 
     def _log_probabilities(self, source_ids: Tensor, late_ids: Tensor, labels: Tensor) -> Tensor:
         logits = self._model({"encoder_token_ids": source_ids, "decoder_token_ids": late_ids})
         losses = smoothed_cross_entropy(logits, labels, smoothing=0.0)
         return -ops.sum(ops.where(ops.equal(labels, PAD_ID), 0.0, losses), axis=1)
+
+    def _map_batches(self, work: Callable[..., Any], lengths: list[int], budget: int) -> list[Any]:
+        """`work(indices, shape)` for each batch. In TensorFlow on a CPU, each core takes one."""
+        rows_a_lane = -(-len(lengths) // lane_count())
+        if rows_a_lane < len(lengths):
+            budget = min(budget, rows_a_lane * (max(lengths) + 1))
+        batches = list(self._batches(lengths, budget))[::-1]  # The slowest must not start last.
+        if len(batches) < 2 or BACKEND != "tensorflow" or has_gpu():
+            return [work(*batch) for batch in batches]
+        with ThreadPoolExecutor(core_count()) as pool:
+            return list(pool.map(lambda batch: work(*batch), batches))
 
     def _batches(
         self, lengths: list[int], budget: int

@@ -9,7 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure, SubFigure
 
 from keras_transformer.data.corpus import PathLike
-from keras_transformer.data.encoded_pairs import MAX_CHARACTERS_PER_TOKEN
 from keras_transformer.data.tokenizer import Tokenizer
 from keras_transformer.errors import InputError, check_choice
 from keras_transformer.translator import Translator
@@ -71,7 +70,7 @@ def plot_attention(
 
 
 def check_plottable(tokenizer: Tokenizer, text: str) -> None:
-    count = len(tokenizer.encode([text[: MAX_PLOTTED_TOKENS * MAX_CHARACTERS_PER_TOKEN]])[0])
+    count = len(tokenizer._encode_start([text], MAX_PLOTTED_TOKENS)[0])
     if not 1 <= count <= MAX_PLOTTED_TOKENS:
         found = "is longer" if count else "is empty"
         raise InputError(f"A plot shows 1 to {MAX_PLOTTED_TOKENS} tokens, but the text {found}.")

@@ -22,19 +22,24 @@ class Recipe:
     cooldown: float = 0.0
     label_smoothing: float = 0.1
     consistency_weight: float = 0.0
+    consistency_start: int = 0
     checkpoint_every: int = 1_500  # The paper's 10 minutes, at its 0.4 seconds a step.
     average_last: int = 5
     num_beams: int = 4
     length_penalty: float = 0.6
 
+    def consistency_weight_at(self, step: int) -> float:
+        return self.consistency_weight if step >= self.consistency_start else 0.0
+
     def optimizer(
         self, hidden_dim: int, total_steps: int | None = None, clip_norm: float | None = None
     ) -> keras.optimizers.Optimizer:
         """The paper's Adam. The rate cools down only if the length of the run is known."""
+        papers_peak = (hidden_dim * (self.warmup_steps or Recipe.warmup_steps)) ** -0.5
         schedule = TransformerSchedule(
             hidden_dim,
             self.warmup_steps,
-            peak_learning_rate=self.learning_rate,
+            peak_learning_rate=self.learning_rate or papers_peak,
             total_steps=total_steps,
             cooldown_steps=round(self.cooldown * max((total_steps or 0) - self.warmup_steps, 0)),
         )

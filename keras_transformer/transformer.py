@@ -11,7 +11,7 @@ from keras_transformer.backend import BACKEND, Tensor
 from keras_transformer.decoding.beam_update import BeamRules
 from keras_transformer.decoding.step import SearchResult
 from keras_transformer.errors import InputError, check_at_least, check_choice
-from keras_transformer.generation import search_translations
+from keras_transformer.generation import MAX_EXTRA_TOKENS, search_translations
 from keras_transformer.layers.base import arguments_of, register
 from keras_transformer.layers.decoder_layer import DecoderLayer
 from keras_transformer.layers.dropout import ReplicaDropout
@@ -201,7 +201,7 @@ class Transformer(TokenModel):
         *,
         num_beams: int = 4,
         length_penalty: float = 0.6,
-        max_extra_tokens: int = 50,
+        max_extra_tokens: int = MAX_EXTRA_TOKENS,
         suppressed_token_ids: Sequence[int] = (),
         fixed_shapes: bool = BACKEND == "jax",
     ) -> SearchResult:
@@ -236,6 +236,8 @@ class Transformer(TokenModel):
     ) -> None:
         """Keras's `compile`, where whatever is left out follows the preset's recipe.
 
+        A recipe's cool-down and late consistency loss are left to `train`, which knows the run.
+
         Args:
             optimizer: Any Keras optimizer; by default Adam with a `TransformerSchedule`.
             loss: Leave it out for the fast built-in loss, which the next three arguments set.
@@ -250,7 +252,7 @@ class Transformer(TokenModel):
             recipe.optimizer(self.hidden_dim) if optimizer is None else optimizer,
             loss,
             recipe.label_smoothing if label_smoothing is None else label_smoothing,
-            recipe.consistency_weight if consistency_weight is None else consistency_weight,
+            recipe.consistency_weight_at(0) if consistency_weight is None else consistency_weight,
             accumulation_steps,
             **kwargs,
         )

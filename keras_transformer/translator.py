@@ -11,8 +11,7 @@ from keras import ops
 
 from keras_transformer.data.batches import padded, teacher_forcing
 from keras_transformer.data.corpus import PathLike
-from keras_transformer.data.encoded_pairs import MAX_CHARACTERS_PER_TOKEN
-from keras_transformer.data.tokenizer import Tokenizer
+from keras_transformer.data.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 from keras_transformer.decoding.beam_update import length_divisor
 from keras_transformer.errors import InputError, check_at_least, check_number
 from keras_transformer.evaluation import Evaluation, evaluate_translations
@@ -158,7 +157,7 @@ class Translator:
         """Each pair's score as search gives it; with `length_penalty=0`, its log-probability."""
         length_penalty = self.length_penalty if length_penalty is None else length_penalty
         check_number(0, length_penalty=length_penalty)
-        totals, lengths = self._log_probabilities(sources, targets, truncate=False)
+        totals, lengths = self._log_probabilities(_as_list(sources), _as_list(targets), False)
         return (totals / ops.convert_to_numpy(length_divisor(lengths, length_penalty))).tolist()
 
     def evaluate(
@@ -184,11 +183,11 @@ class Translator:
 
     def attention(self, source: str, target: str | None = None) -> AttentionMaps:
         """Where the model looks while it produces `target`, by default its own translation."""
-        source_ids = self._encode([source])
+        source_ids = self._encode(_as_list([source]))
         if not source_ids[0]:
             raise InputError("There is no text to show the attention of.")
         target = self.translate([source])[0] if target is None else target
-        target_ids = self._encode([target], truncate=True)
+        target_ids = self._encode(_as_list([target]), truncate=True)
         inputs, labels = teacher_forcing(padded(source_ids), padded(target_ids))
         scores = self.model.attention_scores(inputs)
         return AttentionMaps(
@@ -198,7 +197,7 @@ class Translator:
         )
 
     def _log_probabilities(
-        self, sources: Iterable[str], targets: Iterable[str], truncate: bool
+        self, sources: list[str], targets: list[str], truncate: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         source_ids = self._encode(sources, truncate, "source")
         target_ids = self._encode(targets, truncate, "target")
@@ -208,13 +207,12 @@ class Translator:
         return self._runner.log_probabilities(source_ids, target_ids), lengths
 
     def _encode(
-        self, texts: Iterable[str], truncate: bool = False, side: str = "input"
+        self, texts: list[str], truncate: bool = False, side: str = "input"
     ) -> list[list[int]]:
-        limit, texts = self.max_input_tokens, _as_list(texts)
-        most_characters = limit * MAX_CHARACTERS_PER_TOKEN
-        rows = self.tokenizer.encode([text[:most_characters] for text in texts])
+        limit = self.max_input_tokens
+        rows = self.tokenizer._encode_start(texts, limit)
         for line, (text, row) in enumerate(zip(texts, rows, strict=True), 1):
-            if not truncate and (len(row) > limit or len(text) > most_characters):
+            if not truncate and (len(row) > limit or len(text) > limit * MAX_CHARACTERS_PER_TOKEN):
                 raise TooLongError(line, limit, side)
         return [row[:limit] for row in rows]
 

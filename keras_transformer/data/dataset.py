@@ -1,16 +1,19 @@
 """Token batches as the `tf.data.Dataset` that `fit` takes."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from keras_transformer.backend import BACKEND, has_gpu
-from keras_transformer.data.batches import Batch, TokenBatches
+import numpy as np
+
+from keras_transformer.backend import BACKEND, Tensor
+from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.corpus import Corpus, PathLike
 from keras_transformer.data.encoded_pairs import EncodedPairs
 from keras_transformer.data.tokenizer import Tokenizer
 from keras_transformer.errors import InputError, check_at_least
+from keras_transformer.hardware import has_gpu
 
 
 def translation_dataset(
@@ -64,22 +67,24 @@ def as_dataset(batches: TokenBatches, start: int, stop: int | None) -> Any:
 
     count = batches.steps_per_epoch if stop is None else stop - start
 
-    def generate() -> Iterator[Batch]:
+    def arrays_at(index: np.ndarray) -> tuple[np.ndarray, ...]:
         nonlocal start
-        last = start + count - 1
-        for step in range(start, last + 1):
-            if step == last and stop is None:
-                start += count  # Keras may never ask for the item after the last.
-            yield batches.at(step)
+        inputs, targets = batches.at(start + int(index))
+        if index == count - 1 and stop is None:
+            start += count
+        return inputs["encoder_token_ids"], inputs["decoder_token_ids"], targets
 
-    ids = tf.TensorSpec([None, None], tf.int32)
-    signature = ({"encoder_token_ids": ids, "decoder_token_ids": ids}, ids)
-    dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
+    @tf.autograph.experimental.do_not_convert
+    def batch_at(index: Tensor) -> Any:
+        arrays = tf.numpy_function(arrays_at, [index], [tf.int32] * 3)
+        source, late, targets = (tf.ensure_shape(ids, [None, None]) for ids in arrays)
+        return {"encoder_token_ids": source, "decoder_token_ids": late}, targets
+
     options = tf.data.Options()
-    options.autotune.enabled = (
-        False  # Nothing to tune, and its thread can hold up the end of `fit`.
-    )
+    # Nothing to tune, and its thread can hold up the end of `fit`.
+    options.autotune.enabled = False
     # Every worker makes every batch, and keeps its own rows.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
-    return dataset.with_options(options)
+    # Not `from_generator`: in TensorFlow 2.22 that stops glibc from reusing large blocks, in the
+    # whole process, and page faults then take half the time of a step.
+    return tf.data.Dataset.range(count).map(batch_at).with_options(options)

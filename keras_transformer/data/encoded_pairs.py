@@ -20,8 +20,6 @@ from keras_transformer.files import replacing_folder
 
 _CHUNK_PAIRS = 10_000
 _CACHE_VERSION = 1
-# No piece is this long, so a longer text is over the limit without being tokenised.
-MAX_CHARACTERS_PER_TOKEN = 64
 
 
 @dataclasses.dataclass
@@ -107,11 +105,10 @@ def _encode(
     """Streams the pairs whose sides have 1 to `max_length` tokens, the end token included."""
     empty = long = 0
     digest = hashlib.sha256()
-    longest_text = max_length * MAX_CHARACTERS_PER_TOKEN
     remaining = iter(tqdm(pairs, "Tokenising", unit=" pairs", disable=None, leave=False, delay=1))
     while chunk := list(itertools.islice(remaining, _CHUNK_PAIRS)):
-        sources = tokenizer.encode([source[:longest_text] for source, _ in chunk])
-        targets = tokenizer.encode([target[:longest_text] for _, target in chunk])
+        sources = tokenizer._encode_start([source for source, _ in chunk], max_length)
+        targets = tokenizer._encode_start([target for _, target in chunk], max_length)
         filled = [pair for pair in zip(sources, targets, strict=True) if all(pair)]
         kept = [side for pair in filled if max(map(len, pair)) < max_length for side in pair]
         empty += len(chunk) - len(filled)

@@ -22,6 +22,8 @@ _RESERVED_IDS: dict[str, Any] = {
     "eos_id": END_ID,
 }
 _LONGEST_TRAINING_LINE = 4096  # In bytes
+# No piece is this long, so a longer text is over the limit without being tokenised.
+MAX_CHARACTERS_PER_TOKEN = 64
 
 
 class Tokenizer:
@@ -116,6 +118,10 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_bytes(self.model_proto)
+
+    def _encode_start(self, texts: Sequence[str], limit: int) -> list[list[int]]:
+        """`encode`, but of a huge text only as much as it takes to pass `limit` tokens."""
+        return self.encode([text[: limit * MAX_CHARACTERS_PER_TOKEN] for text in texts])
 
     def _readable_pieces(self, token_ids: Iterable[int]) -> list[str]:
         """`pieces`, with a byte that is a printable character shown as that character."""

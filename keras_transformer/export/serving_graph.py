@@ -2,17 +2,21 @@
 
 from pathlib import Path
 
+import keras
 import tensorflow as tf
 import tensorflow_text
 
 from keras_transformer.backend import Tensor
-from keras_transformer.data.encoded_pairs import MAX_CHARACTERS_PER_TOKEN
+from keras_transformer.data.tokenizer import MAX_CHARACTERS_PER_TOKEN
+from keras_transformer.generation import MAX_EXTRA_TOKENS
 from keras_transformer.inference import SEARCH_BUDGET
 from keras_transformer.model_folder import portable_copy
 from keras_transformer.token_ids import END_ID
 from keras_transformer.translator import NO_TRANSLATION, Translator
 
 _SPACE = r"[\s\p{Z}\x{0B}\x{1C}-\x{1F}\x{85}]"  # What Python's `strip` removes
+_BATCHES_AT_ONCE = 4
+_FEWEST_ROWS_TO_SPLIT_OFF = 4  # A request is halved, so that a second core has work.
 
 
 class _Server:
@@ -29,54 +33,60 @@ class _Server:
         is_huge = tf.strings.length(text, unit="UTF8_CHAR") > limit * MAX_CHARACTERS_PER_TOKEN
         text = tf.where(is_huge, "", text)
         text = tf.where(tf.strings.regex_full_match(text, f"{_SPACE}*"), "", text)
-        sources = self.tokenizer.tokenize(text)
-        lengths = tf.cast(sources.row_lengths(), tf.int32)
-        is_long = is_huge | (lengths > limit)
+        is_long = is_huge | (self.tokenizer.tokenize(text).row_lengths() > limit)
         too_long = f"The text is longer than the limit of {limit} tokens."
         error = tf.where(is_utf8, tf.where(is_long, too_long, ""), "The text is not valid UTF-8.")
-        translation, score = self._translate(sources, tf.where(is_long, 0, lengths))
+        translation, score = self._translate(self.tokenizer.tokenize(tf.where(is_long, "", text)))
         vanished = tf.equal(translation, "") & tf.not_equal(text, "") & ~is_long
         translation = tf.where(vanished, NO_TRANSLATION, translation)
         return {"translation": translation, "score": score, "error": error}
 
-    def _translate(self, sources: tf.RaggedTensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Translates the rows whose length is not 0, in the batches that `Translator` makes."""
+    def _translate(self, sources: tf.RaggedTensor) -> tuple[Tensor, Tensor]:
+        """Translates the rows that have tokens, in batches of similar length."""
+        lengths = tf.cast(sources.row_lengths(), tf.int32)
         order = tf.argsort(lengths, stable=True)
         widths = tf.gather(lengths, order) + 1
-        budget = SEARCH_BUDGET // self.translator.num_beams
+        widest = tf.maximum(tf.reduce_max(widths), 1)
+        source_ids = sources.to_tensor(shape=[tf.size(lengths), widest])
+        source_ids += tf.one_hot(lengths, widest, END_ID, 0)
+        half = tf.maximum((tf.size(lengths) + 1) // 2, _FEWEST_ROWS_TO_SPLIT_OFF)
+        budget = tf.minimum(SEARCH_BUDGET // self.translator.num_beams, half * widest)
 
-        def next_batch(start: Tensor, texts: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
-            candidates = widths[start : start + budget]
+        def next_batch(start: Tensor, outputs: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
+            candidates = widths[start : start + budget]  # The rule of `cut_by_budget`
             fitting = candidates * tf.range(1, tf.size(candidates) + 1) <= budget
             stop = start + tf.maximum(tf.reduce_sum(tf.cast(fitting, tf.int32)), 1)
-            rows = order[start:stop]
-            width = widths[stop - 1]
-            token_ids = tf.gather(sources, rows).to_tensor(shape=[stop - start, width])
-            ends = tf.one_hot(widths[start:stop] - 1, width, END_ID, 0)
-            new_texts, new_scores = self._search(tf.ensure_shape(token_ids + ends, [None, None]))
+            rows, width = order[start:stop], widths[stop - 1]
+            new_outputs, new_scores = self._search(tf.gather(source_ids, rows)[:, :width])
+            new_outputs = tf.pad(new_outputs, [(0, 0), (0, widest - width)])
             return (
                 stop,
-                tf.tensor_scatter_nd_update(texts, rows[:, None], new_texts),
+                tf.tensor_scatter_nd_update(outputs, rows[:, None], new_outputs),
                 tf.tensor_scatter_nd_update(scores, rows[:, None], new_scores),
             )
 
         empty_rows = tf.reduce_sum(tf.cast(tf.equal(lengths, 0), tf.int32))
-        start = (empty_rows, tf.zeros_like(lengths, tf.string), tf.zeros_like(lengths, tf.float32))
-        _, texts, scores = tf.while_loop(
-            lambda start, *_: start < tf.size(lengths), next_batch, start, parallel_iterations=1
-        )
-        return texts, scores
+        no_outputs = tf.zeros([tf.size(lengths), widest + MAX_EXTRA_TOKENS], tf.int32)
+        values = [(weight, tf.identity(weight.value)) for weight in self.model.weights]
+        # Batches overlap only in a loop without stateful ops: no variables, and no tokenizer.
+        with keras.StatelessScope(values):
+            _, outputs, scores = tf.while_loop(
+                lambda start, *_: start < tf.size(lengths),
+                next_batch,
+                (empty_rows, no_outputs, tf.zeros_like(lengths, tf.float32)),
+                parallel_iterations=_BATCHES_AT_ONCE,
+            )
+        texts = self.tokenizer.detokenize(tf.ragged.boolean_mask(outputs, outputs > END_ID))
+        return tf.strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", ""), scores
 
     def _search(self, source_ids: Tensor) -> tuple[Tensor, Tensor]:
         token_ids, scores = self.model.search(
-            source_ids,
+            tf.ensure_shape(source_ids, [None, None]),
             num_beams=self.translator.num_beams,
             length_penalty=self.translator.length_penalty,
             suppressed_token_ids=self.translator._suppressed_token_ids,
         )
-        best = token_ids[:, 0]
-        texts = self.tokenizer.detokenize(tf.ragged.boolean_mask(best, best > END_ID))
-        return tf.strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", ""), scores[:, 0]
+        return token_ids[:, 0], scores[:, 0]
 
 
 def write_saved_model(translator: Translator, folder: Path) -> None:

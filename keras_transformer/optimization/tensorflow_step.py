@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_transformer.backend import Tensor, while_loop, xla_function
+from keras_transformer.hardware import lane_count
 from keras_transformer.optimization.batch import Sums, WeightedBatch, add_nests
 
 
@@ -39,7 +40,8 @@ def _accumulated_gradients(
     model: Any, batch: WeightedBatch, all_tokens: Tensor
 ) -> tuple[list[Tensor], Sums]:
     variables = [variable.value for variable in model.trainable_variables]
-    parts = model._accumulation_steps
+    lanes = 1 if model._xla_step else lane_count()
+    parts = model._accumulation_steps * lanes
     shares = parts * tf.distribute.get_strategy().num_replicas_in_sync
 
     def gradients_of(part: WeightedBatch) -> tuple[list[Tensor], Sums]:
@@ -62,7 +64,7 @@ def _accumulated_gradients(
         [tf.zeros(variable.shape, variable.dtype) for variable in variables],
         Sums(0.0, 0.0, 0.0),
     )
-    return while_loop(lambda state: state[0] < parts, add_part, (0, zeros))[1]
+    return while_loop(lambda state: state[0] < parts, add_part, (0, zeros), lanes=lanes)[1]
 
 
 def _sum_over_replicas(nest: Any) -> Any:

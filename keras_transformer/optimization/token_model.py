@@ -54,6 +54,10 @@ class TokenModel(keras.Model):
         trackers = [keras.metrics.Mean(name="token_accuracy"), keras.metrics.Sum(name="tokens")]
         self._trackers = lambda: trackers
 
+    def _set_consistency_weight(self, weight: float) -> None:
+        self._consistency_weight = weight
+        self.train_function = None  # The next `fit` traces the step again.
+
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
         if not (config and self._built_in_loss):

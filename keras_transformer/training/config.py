@@ -121,13 +121,15 @@ class TrainingConfig:
     learning_rate: float | None = None
     """The highest learning rate."""
     warmup_steps: int | None = None
-    """The step of the highest rate. With 0 the rate is constant."""
+    """The step of the highest rate. With 0 the rate stays at its highest."""
     cooldown: float | None = None
     """The last share of the steps after warm-up, in which the rate falls linearly to 0."""
     label_smoothing: float | None = None
     """The share of each target that is spread over the vocabulary."""
     consistency_weight: float | None = None
     """Above 0, run each batch twice and penalise the difference that dropout makes."""
+    consistency_start: int | None = None
+    """Save time by leaving that penalty out of so many first steps."""
     clip_norm: float | None = None
     """Scale the whole gradient down to at most this norm."""
     precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
@@ -169,7 +171,7 @@ class TrainingConfig:
             1, checkpoint_every=self.checkpoint_every, vocabulary_size=self.vocabulary_size
         )
         check_at_least(2, batch_tokens=self.batch_tokens, max_length=self.max_length)
-        check_at_least(0, warmup_steps=self.warmup_steps)
+        check_at_least(0, warmup_steps=self.warmup_steps, consistency_start=self.consistency_start)
         check_number(0, below=2**32, seed=self.seed)
         check_number(0, below=1, label_smoothing=self.label_smoothing)
         check_number(0, consistency_weight=self.consistency_weight)
@@ -178,8 +180,6 @@ class TrainingConfig:
             check_number(0, below=1, cooldown=self.cooldown)
         recipe = self._recipe()
         check_search(recipe.num_beams, recipe.length_penalty)
-        if not recipe.warmup_steps and recipe.learning_rate is None:
-            raise InputError("--warmup-steps 0 needs a --learning-rate.")
 
     def _check_sources(self) -> None:
         for first, second in (

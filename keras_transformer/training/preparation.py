@@ -9,13 +9,14 @@ from typing import Any
 import keras
 from tqdm import tqdm
 
-from keras_transformer.backend import BACKEND, has_gpu
+from keras_transformer.backend import BACKEND
 from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.corpus import Corpus
 from keras_transformer.data.encoded_pairs import EncodedPairs
 from keras_transformer.data.tokenizer import Tokenizer
 from keras_transformer.errors import InputError
 from keras_transformer.files import replacing_file
+from keras_transformer.hardware import has_gpu
 from keras_transformer.layers.base import arguments_of
 from keras_transformer.model_folder import SEARCH_DEFAULTS
 from keras_transformer.training.config import DEFAULT_PRESET, DROPOUT_OPTIONS, TrainingConfig, flag

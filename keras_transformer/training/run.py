@@ -1,6 +1,7 @@
 """A training run from start to end."""
 
 import contextlib
+import itertools
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from keras_transformer.data.dataset import as_dataset
 from keras_transformer.data.tokenizer import Tokenizer
 from keras_transformer.errors import InputError, TrainingError
 from keras_transformer.model_folder import portable_copy
+from keras_transformer.presets import Recipe
 from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.config import DROPOUT_OPTIONS, TrainingConfig, flag
 from keras_transformer.training.folder import TrainingFolder
@@ -83,7 +85,8 @@ def train(config: TrainingConfig) -> Translator:
         try:
             selection.begin(model, start)
             if start < total_steps and not selection.is_out_of_patience():
-                _fit(model, batches, start, total_steps, [*logs, checkpoints, selection])
+                steps = range(start, total_steps)
+                _fit(model, batches, recipe, steps, [*logs, checkpoints, selection])
             selection.finish(model, checkpoints)
         except OSError as error:
             reason = f"Could not write to {folder.path}: {error.strerror or error}."
@@ -104,7 +107,6 @@ def _compiled_model(
     model.compile(
         recipe.optimizer(model.hidden_dim, total_steps, config.clip_norm),
         label_smoothing=recipe.label_smoothing,
-        consistency_weight=recipe.consistency_weight,
         accumulation_steps=config.accumulation_steps,
     )
     return model
@@ -149,23 +151,32 @@ def _validation_monitors(
     return bleu, AttentionImages(text, tokenizer, folder.logs) if text else None
 
 
-def _fit(model: Transformer, batches: TokenBatches, start: int, stop: int, callbacks: list) -> None:
-    progress = Progress(stop)
+def _fit(
+    model: Transformer, batches: TokenBatches, recipe: Recipe, steps: range, callbacks: list
+) -> None:
+    progress = Progress(steps.stop)
     callbacks = [progress, *callbacks]
-    for callback in callbacks:
-        callback.step = start  # The optimizer's count lags when float16 overflows skip updates.
-    data = (
-        as_dataset(batches, start, stop)
-        if BACKEND == "tensorflow"
-        else batches.between(start, stop)
-    )
-    began = time.perf_counter()
+    switch = min(max(recipe.consistency_start, steps.start), steps.stop)
+    edges = sorted({steps.start, steps.stop, switch if recipe.consistency_weight else steps.stop})
+    began, tokens = time.perf_counter(), 0.0
     with contextlib.closing(progress):
-        history = model.fit(
-            data, steps_per_epoch=stop - start, callbacks=callbacks, shuffle=False, verbose=0
-        )
+        for start, stop in itertools.pairwise(edges):
+            model._set_consistency_weight(recipe.consistency_weight_at(start))
+            for callback in callbacks:
+                callback.step = start  # The optimizer's count lags when float16 skips updates.
+            data = (
+                as_dataset(batches, start, stop)
+                if BACKEND == "tensorflow"
+                else batches.between(start, stop)
+            )
+            history = model.fit(
+                data, steps_per_epoch=stop - start, callbacks=callbacks, shuffle=False, verbose=0
+            )
+            tokens += history.history["tokens"][0]
+            if model.stop_training:
+                break
     seconds = time.perf_counter() - began
     say(
-        f"Trained {(progress.step or 0) - start} steps in {seconds:.0f} s: "
-        f"{history.history['tokens'][0] / seconds:,.0f} target tokens a second overall."
+        f"Trained {(progress.step or 0) - steps.start} steps in {seconds:.0f} s: "
+        f"{tokens / seconds:,.0f} target tokens a second overall."
     )

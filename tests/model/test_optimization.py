@@ -2,12 +2,21 @@ import keras
 import numpy as np
 import paper
 import pytest
-from helpers import assert_close, gradients, normal, numpy, small_model, token_batch
+from helpers import (
+    assert_close,
+    gradients,
+    needs_tensorflow,
+    normal,
+    numpy,
+    small_model,
+    token_batch,
+)
 from keras import ops
 
 import keras_transformer as kt
 from keras_transformer.optimization.adam import FusedAdam
 from keras_transformer.optimization.loss import fused_token_losses, smoothed_cross_entropy
+from keras_transformer.presets import Recipe
 
 STATES, TABLE, TARGETS = normal(6, 8), normal(11, 8), np.array([4, 4, 7, 1, 10, 7], "int32")
 
@@ -106,6 +115,24 @@ def test_a_step_descends_the_mean_loss_of_real_tokens(options):
     )
     assert logs["token_accuracy"] == pytest.approx((logits.argmax(-1) == y)[y != 0].mean())
     assert logs["tokens"] == 9
+
+
+@needs_tensorflow
+def test_lanes_split_a_step_without_changing_it(monkeypatch):
+    from keras_transformer.optimization import tensorflow_step
+
+    results = []
+    for lanes in (1, 4):  # One more than there are rows
+        monkeypatch.setattr(tensorflow_step, "lane_count", lambda lanes=lanes: lanes)
+        model = small_model()
+        model.compile(keras.optimizers.SGD(1.0))
+        results.append([model.train_on_batch(*token_batch()), model.get_weights()])
+    assert_close(*results)
+
+
+def test_no_warm_up_holds_the_papers_highest_rate():
+    optimizer = Recipe(warmup_steps=0).optimizer(512)
+    assert float(optimizer.learning_rate) == pytest.approx(paper.learning_rate(4000, 512, 4000))
 
 
 def test_evaluate_weighs_tokens_not_batches_and_feeds_metrics_logits():

@@ -9,6 +9,7 @@ import sacrebleu
 from helpers import assert_close, numpy, small_model
 
 import keras_transformer as kt
+from keras_transformer import inference
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +23,13 @@ def test_a_batch_gives_what_each_line_gives_alone(translator, sources):
     assert together == [translator.translate([text])[0] for text in texts]
     assert [bool(text) for text in together] == [bool(text.strip()) for text in texts]
     assert translator.translate([]) == []
+
+
+def test_batches_in_threads_give_what_one_batch_gives(translator, sources, monkeypatch):
+    expected = translator.translate(sources), translator.score(sources, sources)
+    monkeypatch.setattr(inference, "lane_count", lambda: 5)
+    assert translator.translate(sources) == expected[0]
+    assert translator.score(sources, sources) == pytest.approx(expected[1], abs=1e-4)
 
 
 def test_decomposed_accents_change_nothing(translator):

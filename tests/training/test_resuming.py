@@ -68,6 +68,18 @@ def test_signals_save_and_the_same_call_resumes_exactly(
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
+def test_the_consistency_loss_begins_at_its_step(train, unbroken, tmp_path):
+    train(tmp_path, consistency_weight=5.0, consistency_start=4)
+    tables = {
+        step: [
+            np.load(folder / f"checkpoints/step-{step:08d}.npz")["weights/0"]
+            for folder in (tmp_path, unbroken)
+        ]
+        for step in (4, 8)
+    }
+    assert np.array_equal(*tables[4]) and not np.array_equal(*tables[8])
+
+
 def test_a_damaged_newest_checkpoint_falls_back(train, unbroken, copy, caplog):
     newest = copy / "checkpoints/step-00000010.npz"
     content = bytearray(newest.read_bytes())

@@ -1,6 +1,6 @@
 """Runs keras_transformer and its peers in turns, and prints tokens a second and our ratios.
 
-A ratio above 1 means that we are faster. It is the median of the rounds, with their range.
+A ratio is our best setting's speed over a row's: the median of the rounds, with their range.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from large_corpus import generate
-from turns import Contestant, race
+from turns import Contestant, our_best, race
 
 import keras_transformer as kt
 from keras_transformer.data.batches import TokenBatches
@@ -27,9 +27,10 @@ SHAPES = {
     "tiny": dict(zip(NAMES, (8_000, 4, 4, 128, 256, 0.1), strict=True)),
     "base": dict(zip(NAMES, (32_000, 6, 8, 512, 2048, 0.1), strict=True)),
 }
-BATCHES = {"tiny": (3, 256, 16), "base": (1, 32, 32)}  # Steps a round, rows, length
+BATCHES = {"tiny": (4, 256, 16), "base": (1, 32, 32)}  # Steps a round, rows, length
 GPU_BATCHES = {"tiny": (20, 1024, 16), "base": (20, 768, 32)}
 ONEDNN, NO_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}, {"TF_ENABLE_ONEDNN_OPTS": "0"}
+LANES = {"TF_NUM_INTRAOP_THREADS": "1"}
 
 
 def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
@@ -54,12 +55,17 @@ def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
     }
 
     pytorch = None if options.jax else "pytorch"  # A GPU machine has its own build.
+    settings = {"Ours, oneDNN": ONEDNN, "Ours, oneDNN and lanes": ONEDNN | LANES}
+    if options.jax or options.gpu:
+        settings = {"Ours": {}}
+    elif size == "tiny":
+        settings["Ours, neither"] = NO_ONEDNN
     contestants = [
-        Contestant("Ours", "ours.py", environment=ONEDNN),
+        *(Contestant(name, "ours.py", {}, each, ours=True) for name, each in settings.items()),
         Contestant("PyTorch", "pytorch.py", {"compile": False}, packages=pytorch),
         Contestant("PyTorch, compiled", "pytorch.py", {"compile": True}, packages=pytorch),
     ]
-    if not options.jax:
+    if not (options.jax or options.gpu):
         contestants += kerashub_contestants()
     job = {"kind": "training", "shape": shape, "batches": str(scratch / "batches.json")}
     race(
@@ -74,7 +80,7 @@ def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
         rate = (
             tokens[work]
             * operations_per_token(**shape)
-            / statistics.median(contestants[0].seconds[work])
+            / statistics.median(our_best(contestants, work).seconds[work])
         )
         peak = matrix_product_rate()
         print(
@@ -105,9 +111,12 @@ def matrix_product_rate() -> float:
 
 
 def layer(size: str, options: argparse.Namespace, scratch: Path) -> None:
-    job = {"kind": "layer", "tokens": 4096, "xla": False} | SHAPES[size]
-    contestants = [Contestant("Ours", "ours.py", environment=ONEDNN), *kerashub_contestants()]
-    race(contestants, job, {"Length 128": 4096, "Length 1024": 4096}, options.rounds)
+    steps = 6 if size == "tiny" else 1
+    job = {"kind": "layer", "tokens": 4096, "steps": steps, "xla": False} | SHAPES[size]
+    contestants = [Contestant("Ours", "ours.py", {}, ONEDNN, ours=True), *kerashub_contestants()]
+    race(
+        contestants, job, dict.fromkeys(("Length 128", "Length 1024"), steps * 4096), options.rounds
+    )
 
 
 def decoding(size: str, options: argparse.Namespace, scratch: Path) -> None:
@@ -140,8 +149,10 @@ def decoding(size: str, options: argparse.Namespace, scratch: Path) -> None:
         ]
 
     contestants = [
-        Contestant("Ours", "ours.py", environment=NO_ONEDNN),
-        Contestant("Our SavedModel", "saved_model.py", environment=NO_ONEDNN),
+        Contestant("Ours", "ours.py", {}, NO_ONEDNN, ours=True),
+        Contestant("Ours, lanes", "ours.py", {}, NO_ONEDNN | LANES, ours=True),
+        Contestant("Our SavedModel", "saved_model.py", {}, NO_ONEDNN),
+        Contestant("Our SavedModel, lanes", "saved_model.py", {}, NO_ONEDNN | LANES),
         *(
             Contestant(
                 name, "ctranslate2_engine.py", {"batch_a_core": split}, packages="ctranslate2"

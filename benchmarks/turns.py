@@ -26,6 +26,7 @@ class Contestant:
     options: dict = dataclasses.field(default_factory=dict)
     environment: dict = dataclasses.field(default_factory=dict)
     packages: str | None = None  # A key of PEER_PACKAGES; None for this interpreter
+    ours: bool = False
 
     def start(self, job: dict) -> None:
         """Returns once the contestant has given its first result."""
@@ -73,7 +74,7 @@ def peer_python(name: str) -> Path:
 
 
 def race(contestants: list[Contestant], job: dict, works: dict[str, int], rounds: int) -> None:
-    """Times each work, given with its count of tokens, and prints a table. The first is ours."""
+    """Times each work, given with its count of tokens, and prints a table."""
     for contestant in contestants:
         contestant.start(job)
     for work in works:
@@ -87,9 +88,16 @@ def race(contestants: list[Contestant], job: dict, works: dict[str, int], rounds
 
     print(f"| | {' | '.join(works)} | Peak memory | Start-up |\n|{'---|' * (len(works) + 3)}")
     for contestant in contestants:
-        cells = [_cell(contestants[0], contestant, work, count) for work, count in works.items()]
+        cells = [
+            _cell(our_best(contestants, work), contestant, work, n) for work, n in works.items()
+        ]
         cells += [f"{contestant.gigabytes:.1f} GB", f"{contestant.start_up:.0f} s"]
         print(f"| {contestant.name} | {' | '.join(cells)} |", flush=True)
+
+
+def our_best(contestants: list[Contestant], work: str) -> Contestant:
+    ours = (contestant for contestant in contestants if contestant.ours)
+    return min(ours, key=lambda contestant: statistics.median(contestant.seconds[work]))
 
 
 def _cell(ours: Contestant, theirs: Contestant, work: str, tokens: int) -> str:

@@ -14,11 +14,14 @@ def fit_works(model, job):
             return generate
         import tensorflow as tf
 
-        ids = tf.TensorSpec([None, None], tf.int32)
-        signature = ({"encoder_token_ids": ids, "decoder_token_ids": ids}, ids)
+        def batch_at(index):  # As `translation_dataset` does it
+            arrays = tf.numpy_function(lambda index: steps[index], [index], [tf.int32] * 3)
+            source, late, target = (tf.ensure_shape(ids, [None, None]) for ids in arrays)
+            return {"encoder_token_ids": source, "decoder_token_ids": late}, target
+
         options = tf.data.Options()
         options.autotune.enabled = False
-        data = tf.data.Dataset.from_generator(generate, output_signature=signature)
+        data = tf.data.Dataset.range(len(steps)).map(batch_at)
         return lambda: data.with_options(options)
 
     works = {work: (dataset(steps), len(steps)) for work, steps in batches(job).items()}
@@ -32,4 +35,4 @@ def layer_works(layer, job):
     model = keras.Model(inputs, layer(inputs))
     model.compile("sgd", "mse", jit_compile=job.xla)
     data = {work: sequences(job, work) for work in ("first", "Length 128", "Length 1024")}
-    return lambda work: model.train_on_batch(data[work], data[work])
+    return lambda work: [model.train_on_batch(data[work], data[work]) for _ in range(job.steps)]

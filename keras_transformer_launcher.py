@@ -5,9 +5,8 @@ library must not change its user's environment.
 """
 
 import os
+import re
 import sys
-
-_MOST_LANES = 4  # With more cores, each would get too little of a batch.
 
 
 def main() -> None:
@@ -32,11 +31,11 @@ def main() -> None:
 
 def _suits_lanes() -> bool:
     """Whether each core should take its own part of the work, instead of a share of every op."""
-    from keras_transformer.hardware import core_count, has_gpu
+    from keras_transformer.hardware import MOST_LANES, core_count, has_gpu
 
     is_typed = sys.argv[1:2] == ["translate"] and os.isatty(0)
-    uses_xla = any(argument.startswith(("--use-xla", "--use_xla")) for argument in sys.argv)
-    return core_count() <= _MOST_LANES and not (is_typed or uses_xla or has_gpu())
+    uses_xla = re.search("--use[-_]xla[ =]True", " ".join(sys.argv))
+    return core_count() <= MOST_LANES and not (is_typed or uses_xla or has_gpu())
 
 
 if __name__ == "__main__":

@@ -75,18 +75,20 @@ def translate(
             bar.update(len(results))
 
 
-def score(model: Model, source: Path, target: Path, encoding: str = "utf-8") -> None:
+def score(
+    model: Model, source: Path, target: Path, truncate: bool = False, encoding: str = "utf-8"
+) -> None:
     """Print each pair's log-probability over the length penalty.
 
     Args:
         source: Sentences, one a line.
         target: The translations to score, line for line.
+        truncate: Cut a line that is over the limit of 1,024 tokens, instead of refusing it.
         encoding: The encoding of both files.
     """
     sources, targets = _both_sides(source, target, encoding)
-    print(
-        *(f"{value:.4f}" for value in kt.Translator.load(model).score(sources, targets)), sep="\n"
-    )
+    for value in kt.Translator.load(model).score(sources, targets, truncate=truncate):
+        print(f"{value:.4f}")
 
 
 def evaluate(

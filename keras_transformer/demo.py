@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from keras_transformer.data.demo_corpus import number_sentences
+from keras_transformer.errors import InputError
 from keras_transformer.export.saved_model import export_saved_model
 from keras_transformer.training.config import TrainingConfig
 from keras_transformer.training.run import train
@@ -43,6 +44,9 @@ def run_demo(output: Path) -> None:
     sources, references = zip(*splits["test"], strict=True)
     for source, translation in zip(sources, translator.translate(sources[:4]), strict=False):
         print(f"  {source}  ->  {translation}")
-    print(f"Exported a SavedModel to {export_saved_model(translator, output / 'saved_model')}")
+    try:
+        print(f"Exported a SavedModel to {export_saved_model(translator, output / 'saved_model')}")
+    except InputError as error:  # On Windows, JAX and PyTorch
+        print(f"No export. {error}")
     print(f"On {len(sources)} unseen sentences:")
     print(f"BLEU {translator.evaluate(sources, references).bleu:.1f}")

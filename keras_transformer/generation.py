@@ -61,7 +61,7 @@ def search_translations(
                 position,
                 encoder_padding_mask=cache.source_mask,
                 decoder_attention_mask=lineage,
-                num_beams=count,
+                _num_beams=count,
             )
             layer_caches.append(layer_cache)
         x = model.decoder_norm.call(x) if model.normalize_first else x

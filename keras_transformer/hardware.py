@@ -9,6 +9,12 @@ if BACKEND == "tensorflow":
 elif BACKEND == "jax":
     import jax
 
+# Each lane holds a batch or a gradient of its own, and with more each would get too little work.
+MOST_LANES = 4
+OUT_OF_MEMORY: tuple[type[Exception], ...] = (MemoryError,)
+if BACKEND == "tensorflow":
+    OUT_OF_MEMORY += (tf.errors.ResourceExhaustedError,)
+
 
 def has_gpu() -> bool:
     if BACKEND == "tensorflow":
@@ -25,4 +31,5 @@ def lane_count() -> int:
     if BACKEND != "tensorflow" or has_gpu():
         return 1
     threads = tf.config.threading.get_intra_op_parallelism_threads()
-    return core_count() if str(threads or os.environ.get("TF_NUM_INTRAOP_THREADS")) == "1" else 1
+    one_thread_an_op = str(threads or os.environ.get("TF_NUM_INTRAOP_THREADS")) == "1"
+    return min(core_count(), MOST_LANES) if one_thread_an_op else 1

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_transformer.backend import BACKEND, Tensor, xla_function
 from keras_transformer.data.batches import bucket_length, cut_by_budget, padded, teacher_forcing
-from keras_transformer.hardware import core_count, has_gpu, lane_count
+from keras_transformer.hardware import MOST_LANES, core_count, has_gpu, lane_count
 from keras_transformer.optimization.loss import smoothed_cross_entropy
 from keras_transformer.token_ids import PAD_ID
 from keras_transformer.transformer import Transformer
@@ -81,7 +81,7 @@ class Runner:
         batches = list(self._batches(lengths, budget))[::-1]  # The slowest must not start last.
         if len(batches) < 2 or BACKEND != "tensorflow" or has_gpu():
             return [work(*batch) for batch in batches]
-        with ThreadPoolExecutor(core_count()) as pool:
+        with ThreadPoolExecutor(min(core_count(), MOST_LANES)) as pool:
             return list(pool.map(lambda batch: work(*batch), batches))
 
     def _batches(

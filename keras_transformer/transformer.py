@@ -48,7 +48,7 @@ class Transformer(TokenModel):
         dropout: The dropout rate of the embeddings and of each sublayer's output.
         positions: "sinusoidal", "learned", "rotary", "alibi" or None.
         max_length: How many positions are learned. The other kinds have no limit.
-        preset: Whose recipe `compile` follows. `from_preset` sets it.
+        recipe: The preset whose way of training `compile` follows. It changes no size.
 
     The other arguments are those of `EncoderLayer`.
 
@@ -80,7 +80,7 @@ class Transformer(TokenModel):
         normalize_first: bool = False,
         attention_block_size: int | None = None,
         attention_window: int | None = None,
-        preset: str = "base",
+        recipe: str = "base",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -88,7 +88,7 @@ class Transformer(TokenModel):
         check_at_least(1, num_layers=num_layers, num_decoder_layers=num_decoder_layers)
         check_at_least(1, hidden_dim=hidden_dim, max_length=max_length)
         check_choice("positions", positions, ("sinusoidal", "learned", *RELATIVE_POSITIONS, None))
-        preset_named(preset)
+        preset_named(recipe)
         self.vocabulary_size = vocabulary_size
         self.num_layers = num_layers
         self.num_heads = num_heads
@@ -108,13 +108,13 @@ class Transformer(TokenModel):
         self.normalize_first = normalize_first
         self.attention_block_size = attention_block_size
         self.attention_window = attention_window
-        self.preset = preset
+        self.recipe = recipe
         self.build()  # No weight depends on the input, so they can all exist at once.
 
     @classmethod
     def from_preset(cls, name: str, vocabulary_size: int, **overrides: Any) -> "Transformer":
         """An untrained "tiny", "base" or "big" model, with any argument changed."""
-        return cls(vocabulary_size, preset=name, **preset_named(name).model | overrides)
+        return cls(vocabulary_size, recipe=name, **preset_named(name).model | overrides)
 
     def build(self, input_shape: Any = None) -> None:
         if self.built:
@@ -247,7 +247,7 @@ class Transformer(TokenModel):
                 divergence between the two predictions is added to the loss with this weight.
             accumulation_steps: Work through each batch in so many parts, to save memory.
         """
-        recipe = preset_named(self.preset).recipe
+        recipe = preset_named(self.recipe).recipe
         self._compile_with_recipe(
             recipe.optimizer(self.hidden_dim) if optimizer is None else optimizer,
             loss,
@@ -302,9 +302,6 @@ class Transformer(TokenModel):
         x = look_up(self.token_embedding, token_ids) * math.sqrt(self.hidden_dim)
         x = x if positions is None else positions.call(x, start)
         return self.embedding_dropout.call(x, training)
-
-    def _logits(self, states: Tensor) -> Tensor:
-        return ops.cast(self.token_embedding(states, reverse=True), "float32")
 
 
 def _token_ids(name: str, token_ids: Tensor) -> Tensor:

@@ -47,11 +47,14 @@ class TooLongError(InputError):
     """A text is over the input limit. `line` counts from 1."""
 
     def __init__(self, line: int, limit: int, side: str = "input") -> None:
-        super().__init__(
-            f"Line {line} of the {side} is longer than the limit of {limit} tokens. "
+        super().__init__(line, limit, side)
+        self.line, self.limit, self.side = line, limit, side
+
+    def __str__(self) -> str:
+        return (
+            f"Line {self.line} of the {self.side} is longer than the limit of {self.limit} tokens. "
             "Split it into sentences, or have it cut with --truncate."
         )
-        self.line, self.limit = line, limit
 
 
 class Translator:
@@ -78,8 +81,7 @@ class Translator:
                 f"but `model` has a vocabulary of {model.vocabulary_size}."
             )
         check_search(num_beams, length_penalty)
-        self.model = model
-        self.tokenizer = tokenizer
+        self._model, self._tokenizer = model, tokenizer
         self.num_beams = num_beams
         self.length_penalty = length_penalty
         self._suppressed_token_ids = [UNKNOWN_ID, *tokenizer._control_byte_ids()]
@@ -97,6 +99,14 @@ class Translator:
             raise InputError(f"{folder} is not empty. Pass overwrite=True to write into it.")
         search = {"num_beams": self.num_beams, "length_penalty": self.length_penalty}
         write_model_folder(Path(folder), self.model, self.tokenizer, search)
+
+    @property
+    def model(self) -> Transformer:
+        return self._model
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
 
     @property
     def max_input_tokens(self) -> int:
@@ -152,12 +162,17 @@ class Translator:
         return results
 
     def score(
-        self, sources: Iterable[str], targets: Iterable[str], *, length_penalty: float | None = None
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        length_penalty: float | None = None,
+        truncate: bool = False,
     ) -> list[float]:
         """Each pair's score as search gives it; with `length_penalty=0`, its log-probability."""
         length_penalty = self.length_penalty if length_penalty is None else length_penalty
         check_number(0, length_penalty=length_penalty)
-        totals, lengths = self._log_probabilities(_as_list(sources), _as_list(targets), False)
+        totals, lengths = self._log_probabilities(_as_list(sources), _as_list(targets), truncate)
         return (totals / ops.convert_to_numpy(length_divisor(lengths, length_penalty))).tolist()
 
     def evaluate(

@@ -62,16 +62,22 @@ class EncodedPairs:
 
     @classmethod
     def cached(
-        cls, corpus: Corpus, tokenizer: Tokenizer, max_length: int, cache: Path
+        cls,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        max_length: int,
+        cache: Path,
+        *,
+        prune: bool = False,
     ) -> "EncodedPairs":
-        """Reads the entry of the `cache` folder for these inputs, or replaces it with one."""
+        """Reads or makes these inputs' entry in `cache`. With `prune`, it replaces all others."""
         inputs = repr((_CACHE_VERSION, corpus._digest(), max_length)).encode()
         folder = cache / f"tokens-{hashlib.sha256(inputs + tokenizer.model_proto).hexdigest()[:24]}"
         try:
             return cls._open(folder, tokenizer)
         except (OSError, ValueError):
             pass  # Missing or damaged
-        for stale in cache.glob("tokens-*"):
+        for stale in cache.glob("tokens-*" if prune else folder.name):
             shutil.rmtree(stale)
         with (
             replacing_folder(folder) as draft,

@@ -9,13 +9,13 @@ import tensorflow_text
 from keras_transformer.backend import Tensor
 from keras_transformer.data.tokenizer import MAX_CHARACTERS_PER_TOKEN
 from keras_transformer.generation import MAX_EXTRA_TOKENS
+from keras_transformer.hardware import MOST_LANES
 from keras_transformer.inference import SEARCH_BUDGET
 from keras_transformer.model_folder import portable_copy
 from keras_transformer.token_ids import END_ID
 from keras_transformer.translator import NO_TRANSLATION, Translator
 
 _SPACE = r"[\s\p{Z}\x{0B}\x{1C}-\x{1F}\x{85}]"  # What Python's `strip` removes
-_BATCHES_AT_ONCE = 4
 _FEWEST_ROWS_TO_SPLIT_OFF = 4  # A request is halved, so that a second core has work.
 
 
@@ -74,7 +74,7 @@ class _Server:
                 lambda start, *_: start < tf.size(lengths),
                 next_batch,
                 (empty_rows, no_outputs, tf.zeros_like(lengths, tf.float32)),
-                parallel_iterations=_BATCHES_AT_ONCE,
+                parallel_iterations=MOST_LANES,
             )
         texts = self.tokenizer.detokenize(tf.ragged.boolean_mask(outputs, outputs > END_ID))
         return tf.strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", ""), scores

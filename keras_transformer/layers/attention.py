@@ -58,7 +58,7 @@ def attend(
     Returns the outputs and, on request, the (batch, heads, queries, keys) weights.
     """
     scores = attention_scores(query, key, mask, bias)
-    if training and seed is None and not return_weights:
+    if training and seed is None and not return_weights and value.shape[0] == query.shape[0]:
         outputs, weights = _mix_to_train(scores, value), None
     else:
         weights = ops.cast(softmax(scores), value.dtype)

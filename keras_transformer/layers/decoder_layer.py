@@ -123,11 +123,11 @@ class DecoderLayer(Block):
         *,
         encoder_padding_mask: Tensor | None = None,
         decoder_attention_mask: Tensor | None = None,
-        num_beams: int = 1,
+        _num_beams: int = 1,
     ) -> tuple[Tensor, dict[str, KeyValueCache]]:
         """What `call` gives for (batch, new tokens, width) from position `index`, and the cache.
 
-        `decoder_attention_mask` and `num_beams` go to `MultiHeadAttention.call_with_cache`.
+        `decoder_attention_mask` is (batch, new tokens or 1, cache slots).
         """
         x = self._as_compute_dtype(decoder_sequence)
         residual = self.self_attention_residual
@@ -136,7 +136,7 @@ class DecoderLayer(Block):
             cache["self_attention"],
             index,
             attention_mask=decoder_attention_mask,
-            num_beams=num_beams,
+            _num_beams=_num_beams,
         )
         x = residual.leave(x, update)
         if "cross_attention" in cache:

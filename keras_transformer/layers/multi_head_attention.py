@@ -149,7 +149,7 @@ class MultiHeadAttention(SequenceLayer):
         index: Any,
         *,
         attention_mask: Tensor | None = None,
-        num_beams: int = 1,
+        _num_beams: int = 1,
     ) -> tuple[Tensor, KeyValueCache]:
         """Causal self-attention of new tokens, over themselves and the cached ones.
 
@@ -158,25 +158,25 @@ class MultiHeadAttention(SequenceLayer):
             cache: From `init_cache` or the previous call.
             index: The position of the first new token.
             attention_mask: (batch, new tokens or 1, cache slots).
-            num_beams: How many tokens in a row share one position. Beam search puts a sentence's
+            _num_beams: Private. So many tokens in a row share a position: `Transformer` puts
                 beams side by side, and picks each beam's history with `attention_mask`.
 
         Returns:
             (batch, new tokens, width), and the cache with the new tokens in it.
         """
         inputs = self._as_compute_dtype(inputs)
-        start, count = index * num_beams, ops.shape(inputs)[1]
+        start, count = index * _num_beams, ops.shape(inputs)[1]
         slots = start + count if isinstance(cache, GrowingCache) else ops.shape(cache.key)[2]
         if isinstance(start + count, int) and isinstance(slots, int) and start + count > slots:
             raise InputError(f"`cache` has room for {slots} tokens, but needs {start + count}.")
-        positions = index + ops.arange(count, dtype="int32") // num_beams
+        positions = index + ops.arange(count, dtype="int32") // _num_beams
         cache = type(cache)(
             key=cache.write(cache.key, self._heads(self.key_dense, inputs, positions), start),
             value=cache.write(cache.value, swap_heads(project(self.value_dense, inputs)), start),
         )
         mask, bias = self._rules(causal=True).apply(
             positions,
-            ops.arange(slots, dtype="int32") // num_beams,
+            ops.arange(slots, dtype="int32") // _num_beams,
             attention_mask_of("attention_mask", attention_mask, inputs, slots, self.num_heads),
         )
         query = self._heads(self.query_dense, inputs, positions)

@@ -24,6 +24,9 @@ class TokenModel(keras.Model):
         """(batch, length, width): what the output projection turns into logits."""
         raise NotImplementedError
 
+    def _logits(self, states: Tensor) -> Tensor:
+        return ops.cast(self.token_embedding(states, reverse=True), "float32")
+
     def _compile_with_recipe(
         self,
         optimizer: Any,
@@ -112,8 +115,7 @@ class TokenModel(keras.Model):
             batch = batch._replace(weights=batch.weights / 2)
         states = self._final_states(batch.inputs, training)
         if self._has_own_metrics:
-            logits = ops.cast(self.token_embedding(states, reverse=True), "float32")
-            self.compute_metrics(batch.inputs, batch.targets, logits, batch.weights)
+            self.compute_metrics(batch.inputs, batch.targets, self._logits(states), batch.weights)
 
         states = ops.reshape(states, (-1, states.shape[-1]))
         targets, weights = ops.reshape(batch.targets, (-1,)), ops.reshape(batch.weights, (-1,))

@@ -36,7 +36,7 @@ class Checkpoints(StepCallback):
 
     def __init__(self, folder: PathLike, every: int = 1000, *, keep: int = 5) -> None:
         super().__init__(every)
-        check_at_least(1, keep=keep)
+        check_at_least(1, every=every or 0, keep=keep)
         self._store = CheckpointStore(Path(folder))
         self._every, self._keep = every, keep
         self._saved_step: int | None = None
@@ -103,6 +103,7 @@ class Checkpoints(StepCallback):
     def on_train_end(self, logs: Logs | None = None) -> None:
         try:
             self._act(self.step or 0, {})
+            self._stop_if_signalled(self.step or 0)
         finally:
             self._release_signals()
 
@@ -112,9 +113,12 @@ class Checkpoints(StepCallback):
                 f"The loss is NaN or infinite at step {step}. {self._store.kept()} "
                 "Try a lower learning rate or gradient clipping."
             )
+        self._stop_if_signalled(step)
+
+    def _stop_if_signalled(self, step: int) -> None:
         (signals,) = sum_over_workers(self._strategy, [self._signal])
         if signals:
-            self._act(step, logs)
+            self._act(step, {})
             raise TrainingInterrupted(
                 f"Interrupted. Step {step} is saved, and the same command resumes from it.",
                 self._signal or signal.SIGTERM,

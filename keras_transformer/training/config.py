@@ -180,6 +180,8 @@ class TrainingConfig:
             check_number(0, below=1, cooldown=self.cooldown)
         recipe = self._recipe()
         check_search(recipe.num_beams, recipe.length_penalty)
+        if self.consistency_start and not recipe.consistency_weight:
+            raise InputError("--consistency-start needs a --consistency-weight above 0.")
 
     def _check_sources(self) -> None:
         for first, second in (
@@ -203,6 +205,8 @@ class TrainingConfig:
 
     def _recipe(self) -> Recipe:
         given = self._given(field.name for field in dataclasses.fields(Recipe))
+        if self.consistency_weight is not None:  # The preset's start could lie beyond this run.
+            given.setdefault("consistency_start", 0)
         return dataclasses.replace(preset_named(self.preset or DEFAULT_PRESET).recipe, **given)
 
     def _model_overrides(self) -> dict[str, Any]:

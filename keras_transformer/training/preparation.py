@@ -30,7 +30,7 @@ def with_defaults(config: TrainingConfig, parent: Translator | None) -> Training
     """Fills in the options that depend on the machine or on the model being fine-tuned."""
     defaults: dict[str, Any] = {"use_xla": has_gpu()}
     if parent:
-        defaults["preset"] = parent.model.preset
+        defaults["preset"] = parent.model.recipe
         defaults |= {name: getattr(parent, name) for name in SEARCH_DEFAULTS}
     return dataclasses.replace(config, **defaults | config._given(defaults))
 
@@ -129,7 +129,9 @@ def token_batches(
     max_length = min(config.max_length, batch_tokens)
     if arguments["positions"] == "learned":
         max_length = min(max_length, arguments["max_length"], MAX_INPUT_TOKENS)
-    pairs = EncodedPairs.cached(corpus, tokenizer, max_length, folder.cache)
+    pairs = EncodedPairs.cached(corpus, tokenizer, max_length, folder.cache, prune=True)
     folder.require_same({"the training data": f"{len(pairs)} pairs, checksum {pairs.digest[:12]}"})
     say(f"Training text: {pairs.describe(max_length)}")
-    return TokenBatches(pairs, batch_tokens, config.seed, config.use_xla or BACKEND == "jax")
+    # Padding decides which batch belongs to a step, so a run keeps it on any later device.
+    fixed_shapes = folder.record.setdefault("fixed_shapes", config.use_xla or BACKEND == "jax")
+    return TokenBatches(pairs, batch_tokens, config.seed, fixed_shapes)

@@ -15,6 +15,7 @@ from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.dataset import as_dataset
 from keras_transformer.data.tokenizer import Tokenizer
 from keras_transformer.errors import InputError, TrainingError
+from keras_transformer.hardware import OUT_OF_MEMORY
 from keras_transformer.model_folder import portable_copy
 from keras_transformer.presets import Recipe
 from keras_transformer.training.checkpoints import Checkpoints
@@ -42,7 +43,7 @@ def train(config: TrainingConfig) -> Translator:
 
     Raises:
         InputError: An option or a file cannot be used.
-        TrainingError: The loss became NaN, or a file could not be written.
+        TrainingError: The loss became NaN, memory ran out, or a file could not be written.
         KeyboardInterrupt: Ctrl-C or SIGTERM came, and a checkpoint was saved.
     """
     config._check()
@@ -91,6 +92,9 @@ def train(config: TrainingConfig) -> Translator:
         except OSError as error:
             reason = f"Could not write to {folder.path}: {error.strerror or error}."
             raise TrainingError(f"{reason} {checkpoints._store.kept()}") from None
+        except OUT_OF_MEMORY:
+            advice = "A step does not fit into memory: raise --accumulation-steps."
+            raise TrainingError(f"{advice} {checkpoints._store.kept()}") from None
         finally:
             checkpoints._release_signals()
     return Translator.load(config.output) if is_chief() else candidate
@@ -129,9 +133,10 @@ def _run_facts(config: TrainingConfig, arguments: dict[str, Any]) -> dict[str, A
             value > 0 if name in DROPOUT_OPTIONS else value
         )
         for name, value in arguments.items()
-        if name not in ("attention_block_size", "max_length")
+        if name not in ("attention_block_size", "max_length", "recipe")
     }
     return facts | {
+        "--preset": arguments["recipe"],
         "--seed": config.seed,
         "--batch-tokens": config._recipe().batch_tokens,
         "--precision mixed_float16": config.precision == "mixed_float16",

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from keras_transformer.errors import InputError
 from keras_transformer.evaluation import Evaluation
 from keras_transformer.files import replacing_file
 from keras_transformer.model_folder import MODEL_FILE
@@ -40,6 +41,11 @@ class ModelSelection(StepCallback):
         self._folder, self._candidate, self._patience = folder, candidate, patience
         self._bleu, self._pictures = bleu, pictures
         text = hashlib.sha256(repr(bleu._pairs).encode()).hexdigest() if bleu else None
+        if bleu is None and folder.record["validations"]:
+            raise InputError(
+                f"The model in {folder.path} was chosen by validation, and resuming without "
+                "validation text would overwrite it. Give that text again."
+            )
         # Scores on other text do not compare, and those of a deleted model protect nothing.
         if folder.record.get("validation_text") != text or not (folder.path / MODEL_FILE).exists():
             folder.record["validations"] = {}

@@ -67,7 +67,9 @@ def test_the_cache_is_reused_until_its_input_changes_or_it_is_damaged(tokenizer,
     table = tmp_path / "pairs.tsv"
 
     def load():
-        pairs = EncodedPairs.cached(kt.Corpus.from_table(table), tokenizer, 50, tmp_path / "cache")
+        pairs = EncodedPairs.cached(
+            kt.Corpus.from_table(table), tokenizer, 50, tmp_path / "cache", prune=True
+        )
         (file,) = tmp_path.glob("cache/*/token_ids.bin")
         return tokenizer.decode(pairs[0]), file
 
@@ -106,3 +108,12 @@ def test_skipped_pairs_are_counted(tokenizer):
         kt.translation_dataset(pairs, tokenizer, max_length=20)
     with pytest.raises(kt.InputError, match="no pair to train on"):
         kt.translation_dataset(pairs[1:], tokenizer, max_length=20)
+
+
+@needs_tensorflow
+def test_a_users_cache_folder_loses_nothing(corpus, tokenizer, tmp_path):
+    (tmp_path / "tokens-of-mine").mkdir()
+    for sides in (("source", "target"), ("valid_source", "valid_target")):
+        text = kt.Corpus.from_files(*(corpus[side] for side in sides))
+        kt.translation_dataset(text, tokenizer, cache_folder=tmp_path)
+    assert len(list(tmp_path.glob("tokens-*"))) == 3

@@ -1,9 +1,11 @@
 """The layers against the paper's equations."""
 
+from functools import partial
+
 import numpy as np
 import paper
 import pytest
-from helpers import assert_close, length_mask, normal, randomize
+from helpers import assert_close, gradients, length_mask, normal, randomize
 
 import keras_transformer as kt
 
@@ -82,3 +84,16 @@ def test_projections_are_xavier_initialised_over_all_heads():
     layer.build((None, None, 256), (None, None, 256))
     for kernel in layer.get_weights()[::2]:
         assert kernel.std() == pytest.approx(np.sqrt(2 / (256 + 256)), rel=0.02)
+
+
+@pytest.mark.parametrize("memory_rows", [3, 1])
+def test_the_gradient_written_out_for_training_equals_the_automatic_one(memory_rows):
+    inputs, layer = [normal(3, 4, 8), normal(memory_rows, 5, 8)], kt.MultiHeadAttention(2, 4, 3)
+    layer(*inputs)
+    randomize(layer)
+    mask = normal(3, 4, 5) > 0.5  # Some queries have no key left.
+    found, expected = (
+        gradients(partial(layer, attention_mask=mask, training=training), inputs, layer.weights)
+        for training in (True, False)
+    )
+    assert_close(found, expected)

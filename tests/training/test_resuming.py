@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import sys
@@ -14,6 +15,7 @@ from helpers import ROOT, SMALL_RUN, assert_close, needs_tensorflow, run, small_
 import keras_transformer as kt
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.progress import Progress
+from keras_transformer.training.selection import ModelSelection
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +80,26 @@ def test_the_consistency_loss_begins_at_its_step(train, unbroken, tmp_path):
         for step in (4, 8)
     }
     assert np.array_equal(*tables[4]) and not np.array_equal(*tables[8])
+
+
+def test_a_signal_just_before_the_consistency_loss_begins_is_not_lost(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(ModelSelection, "_act", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt, match="Step 4 is saved"):
+        train(tmp_path, consistency_weight=1.0, consistency_start=4)
+
+
+def test_running_out_of_memory_names_the_remedy(train, copy, monkeypatch):
+    monkeypatch.setattr(kt.Transformer, "fit", lambda *_, **__: np.empty(2**55))
+    with pytest.raises(kt.TrainingError, match="--accumulation-steps.*step 10 is kept"):
+        train(copy, steps=12)
+
+
+def test_a_run_keeps_its_batches_when_xla_comes_or_goes(train, unbroken, copy, capsys):
+    sizes = []
+    for use_xla in (False, True):
+        train(copy, use_xla=use_xla)
+        sizes += re.findall(r"(\d+) an epoch", capsys.readouterr().out)[-1:]
+    assert sizes[0] == sizes[1]
 
 
 def test_a_damaged_newest_checkpoint_falls_back(train, unbroken, copy, caplog):

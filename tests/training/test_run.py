@@ -102,6 +102,17 @@ def test_patience_stops_early_and_keeps_the_best(corpus, tmp_path, monkeypatch, 
         )
 
 
+def test_the_best_model_is_not_overwritten_by_resuming_without_validation(
+    trained, corpus, tmp_path
+):
+    folder = shutil.copytree(trained, tmp_path / "copy")
+    options = SMALL_RUN | {"hidden_dim": 32, "intermediate_dim": 64, "dropout": 0.0}
+    options |= {"source": corpus["source"], "target": corpus["target"], "batch_tokens": 400}
+    with pytest.raises(kt.InputError, match="chosen by validation"):
+        kt.train(kt.TrainingConfig(output=folder, **options))
+    assert (folder / "model.keras").read_bytes() == (trained / "model.keras").read_bytes()
+
+
 def test_init_from_continues_a_model_on_new_text(trained, translator, tmp_path):
     table = tmp_path / "new.csv"
     table.write_text("I have seen two dogs.,Zwei Hunde!\n")
@@ -142,6 +153,7 @@ def test_each_kind_of_position_trains_with_a_users_tokenizer(
 @pytest.mark.slow
 def test_train_runs_on_jax_without_tensorflow(corpus, tmp_path):
     options = corpus | SMALL_RUN | {"output": tmp_path, "steps": 3, "tensorboard": True}
+    options |= {"consistency_weight": 1.0, "consistency_start": 2}
     run_program(
         "train_without_tensorflow.py",
         json.dumps(options, default=str),

@@ -1,0 +1,74 @@
+"""What is public stays public. `surface.txt` has a line for each name, argument and flag."""
+
+import contextlib
+import inspect
+import io
+import re
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+import keras_transformer as kt
+from keras_transformer import cli
+from keras_transformer.decoding.step import SearchResult
+from keras_transformer.evaluation import Evaluation
+from keras_transformer.translator import AttentionMaps, Hypothesis
+
+RECORD = Path(__file__).with_name("surface.txt")
+RESULT_TYPES = (AttentionMaps, Evaluation, Hypothesis, SearchResult)
+
+
+def arguments(name, function):
+    """With the place of those that can be given by position, and with their defaults."""
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for place, parameter in enumerate(parameters, 1):
+        where = f" at {place}" if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else ""
+        if not parameter.name.startswith("_"):
+            yield f"{name}({parameter.replace(annotation=parameter.empty)}){where}"
+
+
+def members(name, value):
+    yield name
+    if not inspect.isclass(value):
+        yield from arguments(name, value)
+        return
+    if not issubclass(value, Exception) and value is not kt.Corpus:  # It has `from_` methods.
+        yield from arguments(name, value)
+    ours = [base for base in value.__mro__ if base.__module__.startswith("keras_transformer")]
+    theirs = {member for base in value.__mro__ if base not in ours for member in vars(base)}
+    theirs -= {"call", "compile"}
+    for member in {member for base in ours for member in vars(base)} - theirs:
+        found = getattr(value, member)
+        if inspect.isroutine(found) and not member.startswith("_"):
+            yield from members(f"{name}.{member}", found)
+        elif isinstance(found, property) and not member.startswith("_"):
+            yield f"{name}.{member}"
+
+
+def flags(command):
+    with contextlib.redirect_stdout(io.StringIO()) as text, pytest.raises(SystemExit):
+        cli.tyro.extras.subcommand_cli_from_dict(cli.COMMANDS, args=[command, "--help"])
+    for line in re.findall(r"^\W? (--\w[\w-]*(?:, --[\w-]+)*)", text.getvalue(), re.M):
+        yield from (f"keras-transformer {command} {flag}" for flag in line.split(", "))
+
+
+def surface():
+    values = {name: getattr(kt, name) for name in kt.__all__ if name != "callbacks"}
+    values |= {f"callbacks.{name}": getattr(kt.callbacks, name) for name in kt.callbacks.__all__}
+    values |= {kind.__name__: kind for kind in RESULT_TYPES}
+    lines = {line for name, value in values.items() for line in members(name, value)}
+    return lines | {line for command in cli.COMMANDS for line in flags(command)}
+
+
+def test_nothing_public_disappears_or_appears_by_accident():
+    recorded, found = set(RECORD.read_text().splitlines()), surface()
+    assert not sorted(recorded - found), "Programs rely on these: bring them back."
+    assert not sorted(found - recorded), f"Make these private, or add them to {RECORD.name}."
+
+
+def test_the_reference_page_names_everything():
+    page = (ROOT / "docs/reference.md").read_text()
+    names = [line for line in RECORD.read_text().splitlines() if "(" not in line]
+    words = {re.split(r"[. ]", name)[-1] for name in names}
+    assert not sorted(word for word in words if not re.search(rf"{word}(?![\w-])", page))

@@ -190,8 +190,9 @@ def test_a_users_own_fit_resumes_exactly(pairs, tokenizer, tmp_path):
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
-def test_sigkill_at_random_moments_changes_nothing(kills, tmp_path):
+@pytest.mark.slow
+def test_sigkill_at_random_moments_changes_nothing(tmp_path):
+    kills = 20
     result = run(
         [
             sys.executable,

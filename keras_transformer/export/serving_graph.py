@@ -33,10 +33,12 @@ class _Server:
         is_huge = tf.strings.length(text, unit="UTF8_CHAR") > limit * MAX_CHARACTERS_PER_TOKEN
         text = tf.where(is_huge, "", text)
         text = tf.where(tf.strings.regex_full_match(text, f"{_SPACE}*"), "", text)
-        is_long = is_huge | (self.tokenizer.tokenize(text).row_lengths() > limit)
+        tokens = self.tokenizer.tokenize(text)
+        is_long = is_huge | (tokens.row_lengths() > limit)
+        is_kept = tokens.with_values(tf.repeat(~is_long, tokens.row_lengths()))
         too_long = f"The text is longer than the limit of {limit} tokens."
         error = tf.where(is_utf8, tf.where(is_long, too_long, ""), "The text is not valid UTF-8.")
-        translation, score = self._translate(self.tokenizer.tokenize(tf.where(is_long, "", text)))
+        translation, score = self._translate(tf.ragged.boolean_mask(tokens, is_kept))
         vanished = tf.equal(translation, "") & tf.not_equal(text, "") & ~is_long
         translation = tf.where(vanished, NO_TRANSLATION, translation)
         return {"translation": translation, "score": score, "error": error}

@@ -69,7 +69,7 @@ def sinusoids(length, width):
     return table
 
 
-def transformer(weights, source_ids, target_ids, num_layers):
+def transformer(weights, source_ids, target_ids, num_layers, normalize_first=False):
     table = next(weights).astype("float64")
     width = table.shape[1]
     memory, x = (
@@ -78,9 +78,13 @@ def transformer(weights, source_ids, target_ids, num_layers):
     )
     source_mask, target_mask = (source_ids != 0)[:, None], (target_ids != 0)[:, None]
     for _ in range(num_layers):
-        memory = encoder_layer(weights, memory, source_mask, False)
+        memory = encoder_layer(weights, memory, source_mask, normalize_first)
+    if normalize_first:
+        memory = layer_norm(memory, next(weights), next(weights))
     for _ in range(num_layers):
-        x = decoder_layer(weights, x, memory, target_mask, source_mask, False)
+        x = decoder_layer(weights, x, memory, target_mask, source_mask, normalize_first)
+    if normalize_first:
+        x = layer_norm(x, next(weights), next(weights))
     return x @ table.T
 
 

@@ -15,9 +15,11 @@ from helpers import (
 import keras_transformer as kt
 
 
-def test_logits_follow_the_paper():
-    model, (x, _) = small_model(num_layers=2), token_batch()
-    assert_close(model(x), paper.transformer(iter(model.get_weights()), *x.values(), num_layers=2))
+@pytest.mark.parametrize("normalize_first", [False, True])
+def test_logits_follow_the_paper(normalize_first):
+    options = {"num_layers": 2, "normalize_first": normalize_first}
+    model, (x, _) = small_model(**options), token_batch()
+    assert_close(model(x), paper.transformer(iter(model.get_weights()), *x.values(), **options))
 
 
 def test_base_has_the_papers_size():

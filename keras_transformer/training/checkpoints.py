@@ -34,11 +34,13 @@ class Checkpoints(StepCallback):
         keep: How many to keep; at least 2, so that a damaged one has a forerunner.
     """
 
+    every: int
+
     def __init__(self, folder: PathLike, every: int = 1000, *, keep: int = 5) -> None:
         super().__init__(every)
         check_at_least(1, every=every or 0, keep=keep)
         self._store = CheckpointStore(Path(folder))
-        self._every, self._keep = every, keep
+        self._keep = keep
         self._saved_step: int | None = None
         self._signal = 0
         self._old_handlers: dict[int, Any] = {}
@@ -133,7 +135,7 @@ class Checkpoints(StepCallback):
     def _regular_steps(self) -> list[int]:
         """The newest, and those on the grid: an interruption does not change what is averaged."""
         steps = self._store.steps()
-        on_grid = [step for step in steps[:-1] if step % self._every < self._stride]
+        on_grid = [step for step in steps[:-1] if step % self.every < self._stride]
         return (on_grid or steps[-2:-1]) + steps[-1:]
 
     def _note_signal(self, number: int, frame: Any) -> None:

@@ -1,17 +1,23 @@
 """What a release stored opens in every later one. Never regenerate these files to pass a test."""
 
+import json
 import shutil
 
+import numpy as np
+import paper
 import pytest
 from helpers import ROOT
 
 import keras_transformer as kt
 
+SHIPPED_MODEL = ROOT / "saved_models/multi30k_en_de"
+RECORDED = json.loads((ROOT / "tests/fixtures/multi30k_en_de.json").read_bytes())
 TRAINING_FOLDER = ROOT / "tests/fixtures/training-v1"
 # A rate that drops nothing still gives the checkpoints their random state.
 RUN = {"num_layers": 1, "num_heads": 2, "hidden_dim": 8, "intermediate_dim": 8, "dropout": 1e-9}
 RUN |= {"vocabulary_size": 320, "batch_tokens": 100, "steps": 8, "checkpoint_every": 4}
 RUN |= {"warmup_steps": 2, "learning_rate": 0.02, "cooldown": 0.0, "consistency_weight": 0.0}
+RUN |= {"num_beams": 4, "length_penalty": 0.6, "average_last": 5}
 RUN |= {"table": TRAINING_FOLDER.with_name("pairs.tsv"), "tensorboard": False}
 
 
@@ -25,3 +31,31 @@ def test_a_stored_training_folder_resumes_to_the_model_that_it_reached(tmp_path,
     assert resumed.score(*sides) == pytest.approx(
         kt.Translator.load(TRAINING_FOLDER).score(*sides), abs=1e-3
     )
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return kt.Translator.load(SHIPPED_MODEL)
+
+
+def test_the_shipped_model_gives_its_recorded_translations_and_scores(shipped):
+    sources, translations, scores = zip(*RECORDED, strict=True)
+    assert shipped.translate(sources) == list(translations)
+    assert shipped.score(sources, translations) == pytest.approx(scores, abs=1e-3)
+
+
+def test_the_recorded_scores_follow_from_the_shipped_weights_by_the_papers_equations(shipped):
+    start, end = 2, 3
+    for source, translation, score in RECORDED:
+        source_ids, target_ids = shipped.tokenizer.encode([source, translation])
+        inputs = np.array([[*source_ids, end]]), np.array([[start, *target_ids]])
+        weights = iter(shipped.model.get_weights())
+        (logits,) = paper.transformer(weights, *inputs, num_layers=4, normalize_first=True)
+        total = paper.log_softmax(logits)[np.arange(len(logits)), [*target_ids, end]].sum()
+        assert total / ((5 + len(logits)) / 6) ** 1.5 == pytest.approx(score, abs=1e-3)
+
+
+def test_the_shipped_model_is_small_and_holds_no_optimizer(shipped):
+    size = sum(file.stat().st_size for file in SHIPPED_MODEL.iterdir())
+    # Adam's two moments would triple the 4 bytes of each weight.
+    assert size < 5 * shipped.model.count_params() < 25e6

@@ -30,7 +30,6 @@ def run_demo(output: Path) -> None:
             hidden_dim=64,
             intermediate_dim=128,
             dropout=0.0,
-            consistency_weight=0.0,
             batch_tokens=800,
             steps=500,
             warmup_steps=100,

@@ -1,6 +1,7 @@
 """A training run from start to end."""
 
 import contextlib
+import dataclasses
 import itertools
 import tempfile
 import time
@@ -161,6 +162,8 @@ def _fit(
 ) -> None:
     progress = Progress(steps.stop)
     callbacks = [progress, *callbacks]
+    if not any(getattr(model, name) for name in DROPOUT_OPTIONS):
+        recipe = dataclasses.replace(recipe, consistency_weight=0.0)  # Two passes would be equal.
     switch = min(max(recipe.consistency_start, steps.start), steps.stop)
     edges = sorted({steps.start, steps.stop, switch if recipe.consistency_weight else steps.stop})
     began, tokens = time.perf_counter(), 0.0

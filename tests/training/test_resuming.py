@@ -82,6 +82,13 @@ def test_the_consistency_loss_begins_at_its_step(train, unbroken, tmp_path):
     assert np.array_equal(*tables[4]) and not np.array_equal(*tables[8])
 
 
+def test_a_model_without_dropout_is_spared_the_second_pass(train, tmp_path, monkeypatch):
+    weights = []
+    monkeypatch.setattr(kt.Transformer, "_set_consistency_weight", weights.append)
+    train(tmp_path, dropout=0.0, consistency_weight=1.0, consistency_start=1, steps=2)
+    assert weights == [0.0]
+
+
 def test_a_signal_just_before_the_consistency_loss_begins_is_not_lost(train, tmp_path, monkeypatch):
     monkeypatch.setattr(ModelSelection, "_act", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(KeyboardInterrupt, match="Step 4 is saved"):

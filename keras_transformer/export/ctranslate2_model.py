@@ -11,6 +11,7 @@ from keras import ops
 from keras_transformer.data.corpus import PathLike
 from keras_transformer.errors import InputError, check_choice
 from keras_transformer.files import has_content, replacing_folder
+from keras_transformer.generation import MAX_EXTRA_TOKENS
 from keras_transformer.model_folder import TOKENIZER_FILE, portable_copy
 from keras_transformer.token_ids import END_ID, START_ID, UNKNOWN_ID
 from keras_transformer.transformer import Transformer
@@ -62,7 +63,14 @@ def _search_options(translator: Translator) -> dict[str, Any]:
     # CTranslate2 divides by n^a, not by ((5 + n) / 6)^a. The slopes agree at a typical length n.
     typical_length = 20
     exponent = translator.length_penalty * typical_length / (5 + typical_length)
-    return {"beam_size": translator.num_beams, "length_penalty": round(exponent, 3)}
+    longest = MAX_INPUT_TOKENS + MAX_EXTRA_TOKENS  # Left alone, it cuts translations at 256.
+    if translator.model.positions == "learned":
+        longest = min(longest, translator.model.max_length)
+    return {
+        "beam_size": translator.num_beams,
+        "length_penalty": round(exponent, 3),
+        "max_decoding_length": longest,
+    }
 
 
 def _check_expressible(model: Transformer) -> None:

@@ -122,6 +122,18 @@ def test_ctranslate2_gives_our_log_probabilities(options, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("options", "longest"), [({}, 1024 + 50), ({"positions": "learned", "max_length": 40}, 40)]
+)
+def test_ctranslate2_may_write_as_much_as_we_do(options, longest, tokenizer, tmp_path):
+    translator = kt.Translator(small_model(400, **options), tokenizer, num_beams=1)
+    engine, pieces = engine_and_pieces(kt.export_ctranslate2(translator, tmp_path))
+    search = json.loads((tmp_path / "translate_options.json").read_text())
+    source = pieces.encode(["two dogs"], out_type=str)
+    (result,) = engine.translate_batch(source, min_decoding_length=longest, **search)
+    assert len(result.hypotheses[0]) == longest
+
+
+@pytest.mark.parametrize(
     "options",
     [{"positions": "alibi"}, {"attention_window": 4}, {"key_dim": 4}, {"activation": "elu"}],
     ids=str,

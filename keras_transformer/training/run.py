@@ -51,6 +51,7 @@ def train(config: TrainingConfig) -> Translator:
     devices = choose_devices()  # First: workers must meet before TensorFlow runs anything.
     parent = Translator.load(config.init_from) if config.init_from else None
     config = with_defaults(config, parent)
+    config._check()  # The parent may have brought another preset.
     arguments = model_arguments(config, parent)
     corpus, validation = open_corpora(config)
     recipe = config._recipe()

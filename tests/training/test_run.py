@@ -10,6 +10,7 @@ import pytest
 from helpers import (
     POSITIONS,
     ROOT,
+    SMALL_MODEL,
     SMALL_RUN,
     assert_close,
     flags,
@@ -131,6 +132,14 @@ def test_init_from_continues_a_model_on_new_text(trained, translator, tmp_path):
         kt.InputError, match="--hidden-dim is 64, but the model of --init-from has 32"
     ):
         kt.train(kt.TrainingConfig(output=tmp_path / "wider", hidden_dim=64, **options))
+
+
+def test_options_are_checked_against_the_preset_of_init_from(corpus, tokenizer, tmp_path):
+    parent = kt.Transformer.from_preset("base", tokenizer.vocabulary_size, **SMALL_MODEL)
+    kt.Translator(parent, tokenizer).save(tmp_path / "base")
+    options = {"init_from": tmp_path / "base", "consistency_start": 5, "steps": 1}
+    with pytest.raises(kt.InputError, match="needs a --consistency-weight"):
+        kt.train(kt.TrainingConfig(output=tmp_path / "tuned", **corpus, **options))
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
     settings = {"Ours, oneDNN": ONEDNN, "Ours, oneDNN and lanes": ONEDNN | LANES}
     if options.jax or options.gpu:
         settings = {"Ours": {}}
-    elif size == "tiny":
+    else:
         settings["Ours, neither"] = NO_ONEDNN
     contestants = [
         *(Contestant(name, "ours.py", {}, each, ours=True) for name, each in settings.items()),

@@ -29,7 +29,7 @@ def main(steps: int = 700) -> tuple[float, float]:
     schedule = kt.TransformerSchedule(
         64, 100, peak_learning_rate=0.006, total_steps=steps, cooldown_steps=steps // 2
     )
-    model.compile(keras.optimizers.Adam(schedule, beta_2=0.98), consistency_weight=0)
+    model.compile(keras.optimizers.Adam(schedule, beta_2=0.98))
 
     folder = tempfile.mkdtemp()  # With a fixed folder, running this again would resume.
     checkpoints = kt.callbacks.Checkpoints(f"{folder}/checkpoints", every=200)

@@ -15,7 +15,8 @@ def exported(translator, tmp_path_factory):
     model.set_weights(translator.model.get_weights())
     folder = tmp_path_factory.mktemp("export")
     (folder / "6").mkdir()
-    path = kt.export_saved_model(kt.Translator(model, translator.tokenizer), folder)
+    search = {"num_beams": translator.num_beams, "length_penalty": translator.length_penalty}
+    path = kt.export_saved_model(kt.Translator(model, translator.tokenizer, **search), folder)
     assert path == folder / "7"
     return shutil.move(path, tmp_path_factory.mktemp("elsewhere"))
 

@@ -63,14 +63,17 @@ def _search_options(translator: Translator) -> dict[str, Any]:
     # CTranslate2 divides by n^a, not by ((5 + n) / 6)^a. The slopes agree at a typical length n.
     typical_length = 20
     exponent = translator.length_penalty * typical_length / (5 + typical_length)
-    longest = MAX_INPUT_TOKENS + MAX_EXTRA_TOKENS  # Left alone, it cuts translations at 256.
-    if translator.model.positions == "learned":
-        longest = min(longest, translator.model.max_length)
+    # Left alone, it cuts translations at 256.
+    longest = min(MAX_INPUT_TOKENS + MAX_EXTRA_TOKENS, _stored_positions(translator.model))
     return {
         "beam_size": translator.num_beams,
         "length_penalty": round(exponent, 3),
         "max_decoding_length": longest,
     }
+
+
+def _stored_positions(model: Transformer) -> int:
+    return model.max_length if model.positions == "learned" else _SINUSOIDS
 
 
 def _check_expressible(model: Transformer) -> None:
@@ -116,8 +119,7 @@ def _model_spec(model: Transformer) -> Any:
 
 
 def _set_stack(spec: Any, layers: list, positions: Any, norm: Any, model: Transformer) -> None:
-    length = model.max_length if model.positions == "learned" else _SINUSOIDS
-    zeros = np.zeros((1, length, model.hidden_dim), "float32")
+    zeros = np.zeros((1, _stored_positions(model), model.hidden_dim), "float32")
     spec.position_encodings.encodings = _array(positions(zeros) if positions else zeros)[0]
     if norm:
         _set_norm(spec.layer_norm, norm)

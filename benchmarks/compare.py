@@ -174,7 +174,7 @@ def cold_start(size: str, options: argparse.Namespace, scratch: Path) -> None:
         )
         return time.perf_counter() - began
 
-    translate = ("-m", "keras_transformer_launcher", "translate", str(options.model))
+    translate = ("-m", "keras_transformer_runtime", "translate", str(options.model))
     pairs = [(seconds(*translate), seconds("-c", "import tensorflow")) for _ in range(3)]
     ours, bare = np.median(pairs, axis=0)
     print(f"One line takes {ours:.1f} s, {ours / bare:.1f} times `import tensorflow`.")

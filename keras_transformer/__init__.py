@@ -5,28 +5,31 @@ from typing import TYPE_CHECKING, Any
 
 from keras_transformer.decoding.beam_search import beam_search
 from keras_transformer.decoding.sampling import greedy_search, sample
-from keras_transformer.errors import InputError, TrainingError
-from keras_transformer.layers.attention import scaled_dot_product_attention
+from keras_transformer.layers import attention
+from keras_transformer.layers.attention.attention import scaled_dot_product_attention
 from keras_transformer.layers.decoder_layer import DecoderLayer
 from keras_transformer.layers.encoder_layer import EncoderLayer
 from keras_transformer.layers.feed_forward import FeedForward
 from keras_transformer.layers.learned_positional_encoding import LearnedPositionalEncoding
 from keras_transformer.layers.multi_head_attention import MultiHeadAttention
 from keras_transformer.layers.positional_encoding import PositionalEncoding
+from keras_transformer.models.encoder_model import EncoderModel
+from keras_transformer.models.language_model import LanguageModel
+from keras_transformer.models.transformer import Transformer
 from keras_transformer.optimization.schedule import TransformerSchedule
-from keras_transformer.transformer import Transformer
+from keras_transformer_runtime.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from keras_transformer import callbacks
     from keras_transformer.data.corpus import Corpus
     from keras_transformer.data.dataset import translation_dataset
-    from keras_transformer.data.tokenizer import Tokenizer
     from keras_transformer.export.ctranslate2_model import export_ctranslate2
     from keras_transformer.export.saved_model import export_saved_model
-    from keras_transformer.plots import plot_attention
     from keras_transformer.training.config import TrainingConfig
     from keras_transformer.training.run import train
-    from keras_transformer.translator import Translator
+    from keras_transformer.translation.plots import plot_attention
+    from keras_transformer.translation.translator import Translator
+    from keras_transformer_runtime.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
 
@@ -34,8 +37,10 @@ __all__ = [
     "Corpus",
     "DecoderLayer",
     "EncoderLayer",
+    "EncoderModel",
     "FeedForward",
     "InputError",
+    "LanguageModel",
     "LearnedPositionalEncoding",
     "MultiHeadAttention",
     "PositionalEncoding",
@@ -45,6 +50,7 @@ __all__ = [
     "Transformer",
     "TransformerSchedule",
     "Translator",
+    "attention",
     "beam_search",
     "callbacks",
     "export_ctranslate2",
@@ -59,23 +65,23 @@ __all__ = [
 
 # Imported on first use, so that the layers need nothing but Keras.
 _LAZY_MODULES = {
-    "Corpus": "data.corpus",
-    "Tokenizer": "data.tokenizer",
-    "TrainingConfig": "training.config",
-    "Translator": "translator",
-    "callbacks": "callbacks",
-    "export_ctranslate2": "export.ctranslate2_model",
-    "export_saved_model": "export.saved_model",
-    "plot_attention": "plots",
-    "train": "training.run",
-    "translation_dataset": "data.dataset",
+    "Corpus": ".data.corpus",
+    "Tokenizer": "keras_transformer_runtime.tokenizer",
+    "TrainingConfig": ".training.config",
+    "Translator": ".translation.translator",
+    "callbacks": ".callbacks",
+    "export_ctranslate2": ".export.ctranslate2_model",
+    "export_saved_model": ".export.saved_model",
+    "plot_attention": ".translation.plots",
+    "train": ".training.run",
+    "translation_dataset": ".data.dataset",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}")
+    module = importlib.import_module(_LAZY_MODULES[name], __name__)
     return module if name == "callbacks" else getattr(module, name)
 
 

@@ -1,5 +1,6 @@
 """Small models, inputs and subprocesses for the tests."""
 
+import io
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 BACKEND = keras.backend.backend()
 needs_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="TensorFlow backend only")
 
-POSITIONS = ["sinusoidal", "learned", "rotary", "alibi", None]
+POSITIONS = ["sinusoidal", "learned", "rotary", "alibi", "bucketed", None]
 SMALL_MODEL = {"num_layers": 1, "num_heads": 2, "hidden_dim": 16, "intermediate_dim": 24}
 SMALL_RUN = SMALL_MODEL | {
     "vocabulary_size": 400,
@@ -24,7 +25,7 @@ SMALL_RUN = SMALL_MODEL | {
     "consistency_weight": 0.0,
     "tensorboard": False,
 }
-COMMAND = [sys.executable, "-m", "keras_transformer_launcher"]
+COMMAND = [sys.executable, "-m", "keras_transformer_runtime"]
 
 
 def numpy(nest):
@@ -60,6 +61,21 @@ def randomize(layer, scale=0.3):
 
 def small_model(vocabulary_size=20, **options):
     return randomize(kt.Transformer(vocabulary_size, **SMALL_MODEL | {"dropout": 0.0} | options))
+
+
+def small_language_model(vocabulary_size=20, **options):
+    return randomize(kt.LanguageModel(vocabulary_size, **SMALL_MODEL | {"dropout": 0.0} | options))
+
+
+def own_tokenizer(texts, **options):
+    """As a user would train one."""
+    import sentencepiece
+
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts), model_writer=model, minloglevel=2, **options
+    )
+    return kt.Tokenizer(model.getvalue())
 
 
 def token_batch(source_lengths=(7, 3, 5), target_lengths=(2, 4, 3), vocabulary_size=20):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from keras_transformer.data.encoded_pairs import EncodedPairs
-from keras_transformer.errors import InputError
-from keras_transformer.token_ids import END_ID, PAD_ID, START_ID
+from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.special_ids import SpecialIds
 
 Batch = tuple[dict[str, np.ndarray], np.ndarray]
 
@@ -18,21 +18,23 @@ def bucket_length(length: int) -> int:
 
 
 def padded(
-    rows: Sequence[Sequence[int] | np.ndarray], shape: tuple[int, int] | None = None
+    rows: Sequence[Sequence[int] | np.ndarray],
+    ids: SpecialIds,
+    shape: tuple[int, int] | None = None,
 ) -> np.ndarray:
     """Rows of ids, each followed by the end token and then padding."""
     shape = shape or (len(rows), max(map(len, rows)) + 1)
-    result = np.full(shape, PAD_ID, np.int32)
+    result = np.full(shape, ids.pad, np.int32)
     for index, row in enumerate(rows):
         result[index, : len(row)] = row
-        result[index, len(row)] = END_ID
+        result[index, len(row)] = ids.end
     return result
 
 
-def teacher_forcing(sources: np.ndarray, targets: np.ndarray) -> Batch:
+def teacher_forcing(sources: np.ndarray, targets: np.ndarray, ids: SpecialIds) -> Batch:
     """Keras's (x, y) for `padded` ids: the decoder reads the target one token late."""
-    late = np.insert(targets[:, :-1], 0, START_ID, axis=1)
-    late[targets == PAD_ID] = PAD_ID
+    late = np.insert(targets[:, :-1], 0, ids.start, axis=1)
+    late[targets == ids.pad] = ids.pad
     return {"encoder_token_ids": sources, "decoder_token_ids": late}, targets
 
 
@@ -89,7 +91,8 @@ class TokenBatches:
         if self._fixed_shapes:
             width = self._width(int(self._pairs.lengths[members].max()) + 1)
             shape = (self._batch_tokens // width, width)
-        return teacher_forcing(padded(sources, shape), padded(targets, shape))
+        ids = self._pairs.special_ids
+        return teacher_forcing(padded(sources, ids, shape), padded(targets, ids, shape), ids)
 
     def between(self, start: int, stop: int) -> Iterator[Batch]:
         return (self.at(step) for step in range(start, stop))

@@ -4,17 +4,15 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from keras_transformer.data import tables
-from keras_transformer.data.lines import check_file, read_lines
 from keras_transformer.data.tables import Pair
-from keras_transformer.errors import InputError, check_choice
-
-PathLike = str | os.PathLike[str]
+from keras_transformer_runtime.errors import InputError, check_choice
+from keras_transformer_runtime.files import PathLike
+from keras_transformer_runtime.lines import check_file, read_lines
 
 _FORMATS = {".tsv": "tsv", ".txt": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".json": "jsonl"}
 
@@ -25,7 +23,7 @@ class Corpus:
 
     name: str
     _read: Callable[[], Iterator[Pair]]
-    _identity: tuple[Any, ...]  # Files and options: whatever changes the pairs
+    identity: tuple[Any, ...]  # Files and options: whatever changes the pairs
 
     def __iter__(self) -> Iterator[Pair]:
         return self._read()
@@ -66,10 +64,10 @@ class Corpus:
         check_file(file)
         format = format or _FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
         if format is None:
-            raise InputError(f"The name of {name} does not tell its format. Pass --format.")
+            raise InputError(f"The name of {name} does not tell its format. Pass `format`.")
         check_choice("format", format, ("tsv", "csv", "jsonl"))
         if delimiter is not None and len(delimiter) != 1:
-            raise InputError(f"--delimiter must be one character, but is {delimiter!r}.")
+            raise InputError(f"`delimiter` must be one character, but is {delimiter!r}.")
         chosen = (str(columns[0]), str(columns[1]))
         lines = functools.partial(read_lines, file, encoding)
 
@@ -104,16 +102,17 @@ class Corpus:
         shards = sorted(Path(builder.data_dir).glob("*.tfrecord*"))
         return cls(f"{name} ({split})", read, (*shards, tuple(languages), split))
 
-    def _digest(self) -> str:
-        """Changes with the files' content and the reading options, but not with their place."""
-        digest = hashlib.sha256()
-        for part in self._identity:
-            if isinstance(part, Path):
-                with part.open("rb") as stream:
-                    for block in iter(functools.partial(stream.read, 2**20), b""):
-                        digest.update(block)
-            digest.update(repr(part.stat().st_size if isinstance(part, Path) else part).encode())
-        return digest.hexdigest()
+
+def digest_of(corpus: Corpus) -> str:
+    """Changes with the files' content and the reading options, but not with their place."""
+    digest = hashlib.sha256()
+    for part in corpus.identity:
+        if isinstance(part, Path):
+            with part.open("rb") as stream:
+                for block in iter(functools.partial(stream.read, 2**20), b""):
+                    digest.update(block)
+        digest.update(repr(part.stat().st_size if isinstance(part, Path) else part).encode())
+    return digest.hexdigest()
 
 
 def _aligned_pairs(source: Path, target: Path, encoding: str) -> Iterator[Pair]:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_transformer.backend import BACKEND, Tensor
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.hardware import prefers_xla
 from keras_transformer.data.batches import TokenBatches
-from keras_transformer.data.corpus import Corpus, PathLike
+from keras_transformer.data.corpus import Corpus
 from keras_transformer.data.encoded_pairs import EncodedPairs
-from keras_transformer.data.tokenizer import Tokenizer
-from keras_transformer.errors import InputError, check_at_least
-from keras_transformer.hardware import has_gpu
+from keras_transformer_runtime.errors import InputError, check_at_least
+from keras_transformer_runtime.files import PathLike
+from keras_transformer_runtime.tokenizer import Tokenizer
 
 
 def translation_dataset(
@@ -58,7 +59,7 @@ def translation_dataset(
     if encoded.skipped_empty or encoded.skipped_long:
         warnings.warn(encoded.describe(max_length), stacklevel=2)
     if fixed_shapes is None:
-        fixed_shapes = BACKEND == "jax" or has_gpu()
+        fixed_shapes = prefers_xla()
     return as_dataset(TokenBatches(encoded, batch_tokens, seed, fixed_shapes), start_step, steps)
 
 

@@ -13,10 +13,12 @@ from typing import IO, Any
 import numpy as np
 from tqdm import tqdm
 
-from keras_transformer.data.corpus import Corpus
-from keras_transformer.data.tokenizer import Tokenizer
-from keras_transformer.errors import InputError
-from keras_transformer.files import replacing_folder
+from keras_transformer.data.corpus import Corpus, digest_of
+from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.files import replacing_folder
+from keras_transformer_runtime.special_ids import SpecialIds
+from keras_transformer_runtime.tokenizer import Tokenizer
+from keras_transformer_runtime.vocabulary import Vocabulary, encode_start
 
 _CHUNK_PAIRS = 10_000
 _CACHE_VERSION = 1
@@ -28,6 +30,7 @@ class EncodedPairs:
 
     token_ids: np.ndarray  # (all tokens,)
     lengths: np.ndarray  # (pairs, 2)
+    special_ids: SpecialIds
     skipped_empty: int
     skipped_long: int
     digest: str  # Of the ids, so the same however the text was stored
@@ -50,13 +53,14 @@ class EncodedPairs:
 
     @classmethod
     def in_memory(
-        cls, pairs: Iterable[tuple[str, str]], tokenizer: Tokenizer, max_length: int
+        cls, pairs: Iterable[tuple[str, str]], tokenizer: Vocabulary, max_length: int
     ) -> "EncodedPairs":
         token_ids, lengths = io.BytesIO(), io.BytesIO()
         facts = _encode(pairs, tokenizer, max_length, token_ids, lengths)
         return cls(
             np.frombuffer(token_ids.getvalue(), _id_type(tokenizer)),
             np.frombuffer(lengths.getvalue(), "<i4").reshape(-1, 2),
+            tokenizer.special_ids,
             **facts,
         )
 
@@ -71,7 +75,7 @@ class EncodedPairs:
         prune: bool = False,
     ) -> "EncodedPairs":
         """Reads or makes these inputs' entry in `cache`. With `prune`, it replaces all others."""
-        inputs = repr((_CACHE_VERSION, corpus._digest(), max_length)).encode()
+        inputs = repr((_CACHE_VERSION, digest_of(corpus), max_length)).encode()
         folder = cache / f"tokens-{hashlib.sha256(inputs + tokenizer.model_proto).hexdigest()[:24]}"
         try:
             return cls._open(folder, tokenizer)
@@ -92,18 +96,19 @@ class EncodedPairs:
     def _open(cls, folder: Path, tokenizer: Tokenizer) -> "EncodedPairs":
         token_ids = np.asarray(np.memmap(folder / "token_ids.bin", _id_type(tokenizer), "r"))
         lengths = np.fromfile(folder / "lengths.bin", "<i4").reshape(-1, 2)
+        facts = json.loads((folder / "facts.json").read_text())
         if lengths.sum() != len(token_ids):
             raise ValueError(f"{folder} is incomplete.")
-        return cls(token_ids, lengths, **json.loads((folder / "facts.json").read_text()))
+        return cls(token_ids, lengths, tokenizer.special_ids, **facts)
 
 
-def _id_type(tokenizer: Tokenizer) -> str:
+def _id_type(tokenizer: Vocabulary) -> str:
     return "<u2" if tokenizer.vocabulary_size <= 2**16 else "<i4"
 
 
 def _encode(
     pairs: Iterable[tuple[str, str]],
-    tokenizer: Tokenizer,
+    tokenizer: Vocabulary,
     max_length: int,
     token_ids: IO[bytes],
     lengths: IO[bytes],
@@ -113,8 +118,8 @@ def _encode(
     digest = hashlib.sha256()
     remaining = iter(tqdm(pairs, "Tokenising", unit=" pairs", disable=None, leave=False, delay=1))
     while chunk := list(itertools.islice(remaining, _CHUNK_PAIRS)):
-        sources = tokenizer._encode_start([source for source, _ in chunk], max_length)
-        targets = tokenizer._encode_start([target for _, target in chunk], max_length)
+        sources = encode_start(tokenizer, [source for source, _ in chunk], max_length)
+        targets = encode_start(tokenizer, [target for _, target in chunk], max_length, target=True)
         filled = [pair for pair in zip(sources, targets, strict=True) if all(pair)]
         kept = [side for pair in filled if max(map(len, pair)) < max_length for side in pair]
         empty += len(chunk) - len(filled)

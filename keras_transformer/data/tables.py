@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from keras_transformer.errors import InputError
+from keras_transformer_runtime.errors import InputError
 
 Pair = tuple[str, str]
 Lines = Callable[[], Iterator[str]]
@@ -49,10 +49,10 @@ def _json_text(fields: dict[str, Any], column: str, where: str) -> str:
     if not paths and column.isdecimal():
         paths = list(fields)[int(column) - 1 : int(column)]
     if len(paths) != 1:
-        raise InputError(f"{where}: --columns {column} does not pick one of {list(fields)[:20]}.")
+        raise InputError(f"{where}: `columns={column}` does not pick one of {list(fields)[:20]}.")
     text = fields[paths[0]]
     if not isinstance(text, str | None) or re.search("[\ud800-\udfff]", text or ""):
-        raise InputError(f"{where}: `{paths[0]}` is {text!a:.60}, not text. Check --columns.")
+        raise InputError(f"{where}: `{paths[0]}` is {text!a:.60}, not text. Check `columns`.")
     return text or ""
 
 
@@ -91,7 +91,7 @@ def csv_rows(lines: Lines, name: str, delimiter: str | None) -> Rows:
     if delimiter is None:
         fitting = [each for each in ",;\t" if _has_even_columns(lines, each)]
         if len(fitting) > 1:
-            raise InputError(f"{name} splits evenly at each of {fitting}. Choose with --delimiter.")
+            raise InputError(f"{name} splits evenly at each of {fitting}. Choose with `delimiter`.")
         first = next((line for line in lines() if line.strip()), "")
         delimiter = fitting[0] if fitting else max(",;\t", key=first.count)
     return _quoted_rows(lines(), name, delimiter)
@@ -134,7 +134,7 @@ def table_pairs(rows: Rows, name: str, columns: Pair, header: bool | None) -> It
     elif header is None and all(_COLUMN_NAME.fullmatch(first[i].strip()) for i in indices):
         raise InputError(
             f"{name} starts with {first}, which may be column names. "
-            "Name them with --columns, or pass --header True or --header False."
+            "Name them with `columns`, or pass `header=True` or `header=False`."
         )
     for number, row in rows if header else itertools.chain([(first_number, first)], rows):
         if len(row) != len(first):
@@ -153,7 +153,7 @@ def _column_index(column: str, first_row: list[str], name: str) -> int:
         matches = [index for index, each in enumerate(names) if each == column.casefold()]
     if len(matches) != 1:
         raise InputError(
-            f"{name}: --columns {column} does not pick one of the first row's cells, "
+            f"{name}: `columns={column}` does not pick one of the first row's cells, "
             f"{first_row!r:.200}. Numbers count from 1."
         )
     return matches[0]

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow_datasets as tfds
 
 import keras_transformer.data.multi30k  # noqa: F401  Registers the builder.
-from keras_transformer.errors import InputError
+from keras_transformer_runtime.errors import InputError
 
 
 def prepared_builder(name: str, languages: tuple[str, str], split: str, data_dir: Any) -> Any:
@@ -17,7 +17,7 @@ def prepared_builder(name: str, languages: tuple[str, str], split: str, data_dir
         raise InputError(f"TFDS has no dataset {name}.{_configurations(name)}") from None
     keys = list(builder.info.features)
     if not set(languages) <= set(keys):
-        raise InputError(f"--languages {' '.join(languages)} must be two of {name}'s keys, {keys}.")
+        raise InputError(f"`languages` must be two of {name}'s keys, {keys}, but are {languages}.")
     try:
         builder.download_and_prepare(
             download_config=tfds.download.DownloadConfig(try_download_gcs=False)

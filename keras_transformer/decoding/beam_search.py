@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_transformer.backend import Tensor, take_rows, while_loop
-from keras_transformer.decoding.beam_update import (
-    IMPOSSIBLE,
-    BeamRules,
-    Beams,
-    first_beams,
-    update_beams,
-)
-from keras_transformer.decoding.step import SearchResult, Step, next_logits, read_prompt
-from keras_transformer.errors import check_at_least
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.compiling import no_gradients
+from keras_transformer.backend.loops import while_loop
+from keras_transformer.backend.tensors import indices, take_rows
+from keras_transformer.decoding.beam_update import Beams, first_beams, update_beams
+from keras_transformer.decoding.rules import IMPOSSIBLE, Rules
+from keras_transformer.decoding.step import SearchResult, Start, Step, read_prompt
+from keras_transformer_runtime.options import takes
+from keras_transformer_runtime.search_options import SearchOptions
 
 # Dropping finished sentences copies the cache, so it waits until one in so many is done.
 _DROP_AT_ONE_IN = 8
 
 
+@takes(SearchOptions, without=("target_prefix",))
 def beam_search(
     step: Step,
     prompt: Tensor,
@@ -28,8 +28,7 @@ def beam_search(
     *,
     max_new_tokens: int,
     end_token_id: int | None = None,
-    num_beams: int = 4,
-    length_penalty: float = 0.6,
+    **options: Any,
 ) -> SearchResult:
     """Finds likely continuations of each prompt. The first arguments are `greedy_search`'s.
 
@@ -40,22 +39,23 @@ def beam_search(
         `token_ids` (batch, num_beams, max_new_tokens), best first, and `scores` (batch, num_beams):
         log-probability / ((5 + tokens) / 6) ^ length_penalty, or -inf where there is no such beam.
     """
-    check_at_least(1, max_new_tokens=max_new_tokens)
-    rules = BeamRules(num_beams, length_penalty, end_token_id)
-    start_ids, cache, offset = read_prompt(step, prompt, cache)
-    first_rows = ops.arange(ops.shape(start_ids)[0], dtype="int32")[:, None] * num_beams
+    rules = Rules(SearchOptions(**options), end_token_id)
+    with no_gradients():
+        return search_with_rows(read_prompt(step, prompt, cache, max_new_tokens), rules)
 
-    def step_beams(token_ids: Tensor, cache: Any, position: Tensor) -> tuple[Tensor, Any]:
-        return next_logits(step, ops.reshape(token_ids, (-1,)), cache, offset + position)
+
+def search_with_rows(start: Start, rules: Rules) -> SearchResult:
+    """Each beam gets a row of the cache, which is copied when the beam forks."""
+    count, length = rules.options.num_beams, start.max_new_tokens
+    first_rows = indices(ops.shape(start.last_ids)[0])[:, None] * count
 
     def reorder(cache: Any, parents: Tensor) -> Any:
         return _select(cache, ops.reshape(first_rows + parents, (-1,)))
 
-    beams = first_beams(
-        start_ids, ops.full_like(start_ids, max_new_tokens), max_new_tokens, num_beams
-    )
-    cache = keras.tree.map_structure(lambda tensor: ops.repeat(tensor, num_beams, axis=0), cache)
-    return run_beams(step_beams, reorder, beams, cache, rules, resizable=False)
+    limits = ops.zeros_like(start.last_ids) + length
+    beams = first_beams(start.last_ids, limits, length, start.given, rules)
+    cache = keras.tree.map_structure(lambda rows: ops.repeat(rows, count, axis=0), start.cache)
+    return run_beams(start.next_logits, reorder, beams, cache, rules, cache_grows=start.cache_grows)
 
 
 class _Search(NamedTuple):
@@ -69,9 +69,10 @@ def run_beams(
     reorder: Callable[[Any, Tensor], Any],
     beams: Beams,
     cache: Any,
-    rules: BeamRules,
+    rules: Rules,
     *,
-    resizable: bool,
+    cache_grows: bool,
+    drop_finished: bool = False,
 ) -> SearchResult:
     """Runs a search to its end.
 
@@ -82,8 +83,8 @@ def run_beams(
         beams: From `first_beams`.
         cache: A nest of tensors.
         rules: The options of the search.
-        resizable: Let the cache grow, and drop finished sentences from its first axis.
-            XLA allows neither.
+        cache_grows: Whether its shapes change, which XLA does not allow.
+        drop_finished: Drop finished sentences from the first axis of a growing cache.
     """
 
     def advance(now: _Search) -> _Search:
@@ -92,10 +93,15 @@ def run_beams(
         return _Search(now.position + 1, beams, reorder(cache, parents))
 
     start = _Search(ops.zeros((), "int32"), beams, cache)
-    if resizable:
+    if cache_grows and drop_finished:
         token_ids, scores = _run_shrinking(advance, start)
     else:
-        end = while_loop(lambda now: ops.logical_not(ops.all(now.beams.done)), advance, start)
+        end = while_loop(
+            lambda now: ops.logical_not(ops.all(now.beams.done)),
+            advance,
+            start,
+            resizable=cache_grows,
+        )
         token_ids, scores = end.beams.finished
     return SearchResult(token_ids, ops.where(scores > IMPOSSIBLE, scores, float("-inf")))
 

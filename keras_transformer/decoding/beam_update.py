@@ -1,35 +1,15 @@
 """One step of beam search: from the beams and their next logits to the next beams."""
 
-import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend import Tensor, take_per_row
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.tensors import indices, take_per_row
+from keras_transformer.decoding.rules import IMPOSSIBLE, Given, Rules, adjusted
 from keras_transformer.decoding.step import SearchResult
 from keras_transformer.decoding.top_k import wide_top_k
-from keras_transformer.errors import check_at_least, check_number
-
-# The score of a beam that does not exist. Finite, so that sums and ratios stay numbers.
-IMPOSSIBLE = -1e30
-
-
-@dataclasses.dataclass(frozen=True)
-class BeamRules:
-    """What a search may do. With `force_end`, the last token within the limit is the end token."""
-
-    num_beams: int
-    length_penalty: float
-    end_token_id: int | None
-    min_tokens: int = 0
-    force_end: bool = False
-    suppressed_token_ids: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        check_at_least(1, num_beams=self.num_beams)
-        check_number(0, length_penalty=self.length_penalty)
 
 
 class Beams(NamedTuple):
@@ -40,6 +20,7 @@ class Beams(NamedTuple):
     finished: SearchResult  # The same, best first, and divided by the length penalty
     limits: Tensor  # (batch,): the most tokens, the end token included
     done: Tensor  # (batch,)
+    given: Given
 
 
 def length_divisor(length: Any, length_penalty: float) -> Tensor:
@@ -47,10 +28,12 @@ def length_divisor(length: Any, length_penalty: float) -> Tensor:
     return ops.power((5 + ops.cast(length, "float32")) / 6, length_penalty)
 
 
-def first_beams(start_ids: Tensor, limits: Tensor, max_length: Any, num_beams: int) -> Beams:
+def first_beams(
+    start_ids: Tensor, limits: Tensor, max_length: Any, given: Given, rules: Rules
+) -> Beams:
     """One live beam for each of the (batch,) start ids."""
-    batch = ops.shape(start_ids)[0]
-    token_ids = ops.zeros((batch, num_beams, max_length), "int32")
+    batch, num_beams = ops.shape(start_ids)[0], rules.options.num_beams
+    token_ids = ops.full((batch, num_beams, max_length), rules.pad_token_id, "int32")
     nothing = ops.full((batch, num_beams), IMPOSSIBLE, "float32")
     return Beams(
         last_ids=ops.tile(start_ids[:, None], (1, num_beams)),
@@ -58,60 +41,61 @@ def first_beams(start_ids: Tensor, limits: Tensor, max_length: Any, num_beams: i
         finished=SearchResult(token_ids, nothing),
         limits=limits,
         done=limits < 1,
+        given=given,
     )
 
 
 def update_beams(
-    beams: Beams, logits: Tensor, position: Tensor, rules: BeamRules
+    beams: Beams, logits: Tensor, position: Tensor, rules: Rules
 ) -> tuple[Beams, Tensor]:
     """Extends beams by float32 (batch * beams, vocabulary) logits of the token at `position`.
 
     Returns the new beams and, as (batch, beams), the old beam that each one continues.
     """
-    count, length = rules.num_beams, position + 1
-    gains, token_ids, end_gains = _best_tokens(logits, rules)
+    count, length = rules.options.num_beams, position + 1
+    gains, token_ids, end_gains, may_end = _best_tokens(beams, logits, position, rules)
     width = gains.shape[-1]
     totals = beams.alive.scores[:, :, None] + ops.reshape(gains, (-1, count, width))
     scores, picks = ops.top_k(ops.reshape(totals, (-1, count * width)), count)
     parents = ops.cast(picks, "int32") // width
     last_ids = take_per_row(ops.reshape(token_ids, (-1, count * width)), picks)
-    here = ops.equal(ops.arange(ops.shape(beams.alive.token_ids)[2], dtype="int32"), position)
+    here = ops.equal(indices(ops.shape(beams.alive.token_ids)[2]), position)
     history = take_per_row(beams.alive.token_ids, parents)
     alive = SearchResult(ops.where(here, last_ids[:, :, None], history), scores)
 
     # A beam ends if that is among the best moves of its sentence, so one beam is greedy search.
     at_limit = (length >= beams.limits)[:, None]
-    endings = beams.alive.scores + ops.reshape(end_gains, (-1, count))
-    endings = ops.where(position >= rules.min_tokens, endings, IMPOSSIBLE)
-    bar = ops.top_k(ops.concatenate([scores, endings], axis=1), count)[0][:, -1:]
-    accepted = ops.logical_or(endings >= bar, at_limit) if rules.force_end else endings >= bar
+    endings = beams.alive.scores + end_gains
+    allowed = ops.where(may_end, endings, IMPOSSIBLE)
+    bar = ops.top_k(ops.concatenate([scores, allowed], axis=1), count)[0][:, -1:]
+    accepted = ops.logical_and(allowed >= bar, allowed > IMPOSSIBLE)
+    accepted = ops.logical_or(accepted, at_limit) if rules.force_end else accepted
     ended_ids = ops.where(here, rules.end_token_id or 0, beams.alive.token_ids)
     arrivals = [SearchResult(ended_ids, ops.where(accepted, endings, IMPOSSIBLE))]
     if not rules.force_end:
         arrivals.append(SearchResult(alive.token_ids, ops.where(at_limit, scores, IMPOSSIBLE)))
 
-    divisor = length_divisor(length, rules.length_penalty)
+    divisor = length_divisor(length, rules.options.length_penalty)
     finished = _keep_best(beams, arrivals, divisor)
     settled = ops.logical_and(
         finished.scores[:, -1] > IMPOSSIBLE, finished.scores[:, 0] >= scores[:, 0] / divisor
     )
     done = ops.logical_or(beams.done, ops.logical_or(settled, at_limit[:, 0]))
-    return Beams(last_ids, alive, finished, beams.limits, done), parents
+    return Beams(last_ids, alive, finished, beams.limits, done, beams.given), parents
 
 
-def _best_tokens(logits: Tensor, rules: BeamRules) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's best ways to go on, as log-probabilities and ids, and that of ending."""
-    log_probabilities = ops.log_softmax(logits)
-    size = logits.shape[-1]
-    barred = np.zeros(size, "float32")
-    barred[list(rules.suppressed_token_ids)] = IMPOSSIBLE
-    if rules.end_token_id is None:
-        end_gains = ops.full_like(logits[:, 0], IMPOSSIBLE)
-    else:
-        end_gains = log_probabilities[:, rules.end_token_id]
-        barred[rules.end_token_id] = IMPOSSIBLE
-    gains, token_ids = wide_top_k(ops.add(log_probabilities, barred), min(rules.num_beams, size))
-    return gains, token_ids, end_gains
+def _best_tokens(beams: Beams, logits: Tensor, position: Tensor, rules: Rules) -> tuple:
+    """Each row's best ways to go on, as gains and ids; the gain of ending, and whether it may."""
+    count, size, end = rules.options.num_beams, logits.shape[-1], rules.end_token_id
+    output = ops.reshape(beams.alive.token_ids, (ops.shape(logits)[0], -1))
+    given = {name: ops.repeat(ids, count, axis=0) for name, ids in beams.given.items()}
+    gains, bars = adjusted(logits, output, position, given, rules)
+    ending = np.where(np.arange(size) == end, IMPOSSIBLE, 0).astype("float32")
+    best_gains, token_ids = wide_top_k(gains + ops.add(bars, ending), min(count, size))
+    may_end = ops.logical_and(bars[:, end or 0] > IMPOSSIBLE / 2, position >= rules.min_tokens)
+    end_gains = gains[:, 0] + IMPOSSIBLE if end is None else gains[:, end]
+    may_end = ops.broadcast_to(may_end, ops.shape(end_gains))
+    return best_gains, token_ids, *(ops.reshape(each, (-1, count)) for each in (end_gains, may_end))
 
 
 def _keep_best(beams: Beams, arrivals: list[SearchResult], divisor: Tensor) -> SearchResult:

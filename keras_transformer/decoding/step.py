@@ -1,4 +1,4 @@
-"""The callback that all searches drive, and what they return."""
+"""The callback that all searches drive, where they start, and what they return."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 from keras import ops
 
 from keras_transformer.backend import Tensor
-from keras_transformer.errors import InputError
+from keras_transformer.decoding.rules import Given
+from keras_transformer.layers.attention.cache import check_room
+from keras_transformer_runtime.errors import InputError, check_at_least
 
 # step(token_ids, cache, index) -> (logits, cache). The (rows, n) ids start at position `index`,
 # the logits are (rows, n, vocabulary), and the cache is any nest of tensors that start with rows.
@@ -14,14 +16,36 @@ Step: TypeAlias = Callable[[Tensor, Any, Any], tuple[Tensor, Any]]
 
 
 class SearchResult(NamedTuple):
-    """Generated tokens, without the prompt and padded with 0 after the end token, and scores."""
+    """Generated tokens, without the prompt and with padding after the end token, and scores."""
 
     token_ids: Tensor
     scores: Tensor
 
 
-def read_prompt(step: Step, prompt: Tensor, cache: Any) -> tuple[Tensor, Any, int]:
-    """Feeds all but the last token of (batch, length) ids. Returns that one, cache and position."""
+class Start(NamedTuple):
+    """Prompts that `step` has read, but for their last token."""
+
+    step: Step
+    last_ids: Tensor  # (batch,)
+    cache: Any
+    index: Any  # Of that token
+    given: Given
+    max_new_tokens: Any
+    cache_grows: bool = False
+
+    def next_logits(self, token_ids: Tensor, cache: Any, position: Tensor) -> tuple[Tensor, Any]:
+        """Feeds one token a row, and returns float32 (rows, vocabulary) logits."""
+        logits, cache = self.step(ops.reshape(token_ids, (-1, 1)), cache, self.index + position)
+        if len(logits.shape) != 3:
+            raise InputError(
+                "`step` must return logits of shape (rows, tokens, vocabulary), "
+                f"but returned {tuple(logits.shape)}."
+            )
+        return ops.cast(logits[:, -1], "float32"), cache
+
+
+def read_prompt(step: Step, prompt: Tensor, cache: Any, max_new_tokens: int) -> Start:
+    check_at_least(1, max_new_tokens=max_new_tokens or 0)
     prompt = ops.cast(ops.convert_to_tensor(prompt), "int32")
     if len(prompt.shape) != 2 or not prompt.shape[1]:
         raise InputError(
@@ -29,17 +53,7 @@ def read_prompt(step: Step, prompt: Tensor, cache: Any) -> tuple[Tensor, Any, in
             f"but has {tuple(prompt.shape)}."
         )
     last = prompt.shape[1] - 1
+    check_room(cache, last + max_new_tokens)  # Inside an XLA loop, nothing could object.
     if last:
         _, cache = step(prompt[:, :last], cache, 0)
-    return prompt[:, last], cache, last
-
-
-def next_logits(step: Step, token_ids: Tensor, cache: Any, index: Any) -> tuple[Tensor, Any]:
-    """Feeds one token a row, (rows,), and returns float32 (rows, vocabulary) logits."""
-    logits, cache = step(token_ids[:, None], cache, index)
-    if len(logits.shape) != 3:
-        raise InputError(
-            "`step` must return logits of shape (rows, tokens, vocabulary), "
-            f"but returned {tuple(logits.shape)}."
-        )
-    return ops.cast(logits[:, -1], "float32"), cache
+    return Start(step, prompt[:, last], cache, last, {"prompt": prompt}, max_new_tokens)

@@ -4,7 +4,8 @@ import math
 
 from keras import ops
 
-from keras_transformer.backend import Tensor, take_per_row
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.tensors import take_per_row
 
 
 def wide_top_k(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

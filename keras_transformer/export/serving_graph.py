@@ -7,23 +7,28 @@ import tensorflow as tf
 import tensorflow_text
 
 from keras_transformer.backend import Tensor
-from keras_transformer.data.tokenizer import MAX_CHARACTERS_PER_TOKEN
-from keras_transformer.generation import MAX_EXTRA_TOKENS
-from keras_transformer.hardware import MOST_LANES
-from keras_transformer.inference import SEARCH_BUDGET
-from keras_transformer.model_folder import portable_copy
-from keras_transformer.token_ids import END_ID
-from keras_transformer.translator import NO_TRANSLATION, Translator
+from keras_transformer.backend.hardware import MOST_LANES
+from keras_transformer.models.copies import portable
+from keras_transformer.translation.runner import SEARCH_BUDGET
+from keras_transformer.translation.translator import NO_TRANSLATION, Translator
+from keras_transformer_runtime.search_options import MAX_EXTRA_TOKENS, SearchOptions
+from keras_transformer_runtime.vocabulary import MAX_CHARACTERS_PER_TOKEN, suppressed_ids
 
 _SPACE = r"[\s\p{Z}\x{0B}\x{1C}-\x{1F}\x{85}]"  # What Python's `strip` removes
 _FEWEST_ROWS_TO_SPLIT_OFF = 4  # A request is halved, so that a second core has work.
 
 
 class _Server:
-    def __init__(self, translator: Translator) -> None:
-        self.translator = translator
-        self.model = portable_copy(translator.model)
-        self.tokenizer = tensorflow_text.SentencepieceTokenizer(translator.tokenizer.model_proto)
+    def __init__(self, translator: Translator, search: SearchOptions) -> None:
+        self.translator, self.search = translator, search
+        self.model, vocabulary = portable(translator.model), translator.tokenizer
+        self.ids = vocabulary.special_ids
+        (self.prefix,) = vocabulary.encode([search.target_prefix], target=True)
+        self.tokenizer = self.detokenizer = tensorflow_text.SentencepieceTokenizer(
+            vocabulary.model_proto
+        )
+        if vocabulary.target_model_proto:
+            self.detokenizer = tensorflow_text.SentencepieceTokenizer(vocabulary.target_model_proto)
 
     def serve(self, text: Tensor) -> dict[str, Tensor]:
         """TF Serving merges clients' requests, so a bad row gets an `error` and fails nothing."""
@@ -49,10 +54,13 @@ class _Server:
         order = tf.argsort(lengths, stable=True)
         widths = tf.gather(lengths, order) + 1
         widest = tf.maximum(tf.reduce_max(widths), 1)
-        source_ids = sources.to_tensor(shape=[tf.size(lengths), widest])
-        source_ids += tf.one_hot(lengths, widest, END_ID, 0)
+        pad, end = self.ids.pad, self.ids.end
+        source_ids = sources.to_tensor(pad, shape=[tf.size(lengths), widest])
+        source_ids = tf.where(source_ids < self.model.vocabulary_size, source_ids, self.ids.unknown)
+        source_ids += tf.one_hot(lengths, widest, end - pad, 0)
+        longest = self.search.max_new_tokens or widest + MAX_EXTRA_TOKENS + len(self.prefix)
         half = tf.maximum((tf.size(lengths) + 1) // 2, _FEWEST_ROWS_TO_SPLIT_OFF)
-        budget = tf.minimum(SEARCH_BUDGET // self.translator.num_beams, half * widest)
+        budget = tf.minimum(SEARCH_BUDGET // self.search.num_beams, half * widest)
 
         def next_batch(start: Tensor, outputs: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
             candidates = widths[start : start + budget]  # The rule of `cut_by_budget`
@@ -60,7 +68,9 @@ class _Server:
             stop = start + tf.maximum(tf.reduce_sum(tf.cast(fitting, tf.int32)), 1)
             rows, width = order[start:stop], widths[stop - 1]
             new_outputs, new_scores = self._search(tf.gather(source_ids, rows)[:, :width])
-            new_outputs = tf.pad(new_outputs, [(0, 0), (0, widest - width)])
+            new_outputs = tf.pad(
+                new_outputs, [(0, 0), (0, longest - tf.shape(new_outputs)[1])], constant_values=pad
+            )
             return (
                 stop,
                 tf.tensor_scatter_nd_update(outputs, rows[:, None], new_outputs),
@@ -68,7 +78,7 @@ class _Server:
             )
 
         empty_rows = tf.reduce_sum(tf.cast(tf.equal(lengths, 0), tf.int32))
-        no_outputs = tf.zeros([tf.size(lengths), widest + MAX_EXTRA_TOKENS], tf.int32)
+        no_outputs = tf.fill([tf.size(lengths), longest], pad)
         values = [(weight, tf.identity(weight.value)) for weight in self.model.weights]
         # Batches overlap only in a loop without stateful ops: no variables, and no tokenizer.
         with keras.StatelessScope(values):
@@ -78,25 +88,26 @@ class _Server:
                 (empty_rows, no_outputs, tf.zeros_like(lengths, tf.float32)),
                 parallel_iterations=MOST_LANES,
             )
-        texts = self.tokenizer.detokenize(tf.ragged.boolean_mask(outputs, outputs > END_ID))
+        is_text = tf.not_equal(outputs, pad) & tf.not_equal(outputs, end)
+        texts = self.detokenizer.detokenize(tf.ragged.boolean_mask(outputs, is_text))
         return tf.strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", ""), scores
 
     def _search(self, source_ids: Tensor) -> tuple[Tensor, Tensor]:
         token_ids, scores = self.model.search(
             tf.ensure_shape(source_ids, [None, None]),
-            num_beams=self.translator.num_beams,
-            length_penalty=self.translator.length_penalty,
-            suppressed_token_ids=self.translator._suppressed_token_ids,
+            prefix_token_ids=tf.constant([self.prefix]) if self.prefix else None,
+            suppressed_token_ids=suppressed_ids(self.translator.tokenizer),
+            **self.search.on_token_ids(),
         )
         return token_ids[:, 0], scores[:, 0]
 
 
-def write_saved_model(translator: Translator, folder: Path) -> None:
-    server = _Server(translator)
+def write_saved_model(translator: Translator, search: SearchOptions, folder: Path) -> None:
+    server = _Server(translator, search)
     root = tf.Module()
     # TF Serving's loader finds only variables that are tracked as TensorFlow's own.
-    root.weights = [variable.value for variable in server.model.weights]
-    root.tokenizer = server.tokenizer
+    root.weights = [variable.value for variable in server.model.variables]
+    root.tokenizers = [server.tokenizer, server.detokenizer]
     signature = [tf.TensorSpec([None], tf.string, name="text")]
     root.serve = tf.function(server.serve, input_signature=signature, autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)

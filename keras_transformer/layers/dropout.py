@@ -5,7 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_transformer.backend import Tensor, random_keep_mask, replica_seed
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.randomness import random_keep_mask, replica_seed
 from keras_transformer.layers.base import SequenceLayer, register
 
 
@@ -34,6 +35,3 @@ class ReplicaDropout(SequenceLayer):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         return drop(inputs, self.rate, self.next_seed(training))
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"rate": self.rate}

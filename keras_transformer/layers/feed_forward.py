@@ -5,10 +5,11 @@ from typing import Any
 import keras
 
 from keras_transformer.backend import Shape, Tensor
-from keras_transformer.errors import InputError, check_at_least, check_number
-from keras_transformer.layers.base import SequenceLayer, arguments_of, register
+from keras_transformer.layers.activations import activation_of
+from keras_transformer.layers.base import SequenceLayer, register
 from keras_transformer.layers.dropout import ReplicaDropout
-from keras_transformer.layers.projection import project, reshape_rows
+from keras_transformer.layers.projection import project, reshape_rows, xavier_uniform
+from keras_transformer_runtime.errors import InputError, check_at_least, check_number
 
 
 @register
@@ -17,8 +18,11 @@ class FeedForward(SequenceLayer):
 
     Args:
         intermediate_dim: The width between the two products.
-        activation: A Keras activation, or its name.
+        activation: A Keras activation, its name, or "gelu_tanh".
         activation_dropout: The dropout rate after the activation.
+        gated: Compute (activation(x G + c) ⊙ (x W₁ + b₁)) W₂ + b₂ instead (Shazeer, 2020).
+        use_bias: Whether the products have biases.
+        output_gain: A factor on the initial W₂.
 
     >>> tuple(kt.FeedForward(64)(np.ones((2, 5, 16))).shape)
     (2, 5, 16)
@@ -30,24 +34,29 @@ class FeedForward(SequenceLayer):
         *,
         activation: Any = "relu",
         activation_dropout: float = 0.0,
+        gated: bool = False,
+        use_bias: bool = True,
+        output_gain: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         check_at_least(1, intermediate_dim=intermediate_dim)
         check_number(0, below=1, activation_dropout=activation_dropout)
         self.intermediate_dim = intermediate_dim
-        self.activation = keras.activations.get(activation)
+        self.activation = activation_of(activation)
         self.activation_dropout = activation_dropout
+        self.gated = gated
+        self.use_bias = use_bias
+        self.output_gain = output_gain
 
     def build(self, inputs_shape: Shape) -> None:
-        width, dtype = inputs_shape[-1], self.dtype_policy
-        self.intermediate_dense = keras.layers.Dense(
-            self.intermediate_dim, dtype=dtype, name="intermediate"
-        )
-        self.intermediate_dense.build((None, width))
-        self.output_dense = keras.layers.Dense(width, dtype=dtype, name="output")
-        self.output_dense.build((None, self.intermediate_dim))
-        self.hidden_dropout = ReplicaDropout(self.activation_dropout, dtype=dtype, name="dropout")
+        width, inner = inputs_shape[-1], self.intermediate_dim
+        self._add_dense("intermediate", width, inner)
+        if self.gated:
+            self._add_dense("gate", width, inner)
+        self._add_dense("output", inner, width, self.output_gain)
+        dropout = ReplicaDropout(self.activation_dropout, dtype=self.dtype_policy, name="dropout")
+        self._add("hidden_dropout", dropout, (None, inner))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         width = self.output_dense.units
@@ -55,9 +64,20 @@ class FeedForward(SequenceLayer):
             raise InputError(f"`inputs` must have shape (..., {width}), but has {inputs.shape}.")
         # Kept flat, so that TensorFlow fuses the first product with its activation.
         rows = keras.ops.reshape(inputs, (-1, width))
-        hidden = self.activation(project(self.intermediate_dense, rows))
+        hidden = project(self.intermediate_dense, rows)
+        if self.gated:
+            hidden = self.activation(project(self.gate_dense, rows)) * hidden
+        else:
+            hidden = self.activation(hidden)
         outputs = project(self.output_dense, self.hidden_dropout.call(hidden, training))
         return reshape_rows(outputs, inputs, 1, (width,))
 
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | arguments_of(self, FeedForward)
+    def _add_dense(self, name: str, inputs: Any, outputs: Any, gain: float = 1.0) -> None:
+        dense = keras.layers.Dense(
+            outputs,
+            use_bias=self.use_bias,
+            kernel_initializer=xavier_uniform((inputs,), (outputs,), gain),
+            dtype=self.dtype_policy,
+            name=name,
+        )
+        self._add(f"{name}_dense", dense, (None, inputs))

@@ -2,19 +2,21 @@
 
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_transformer.backend import Tensor
-from keras_transformer.errors import check_positive
-from keras_transformer.layers.base import SequenceLayer, arguments_of, register, sequence_width
-from keras_transformer.layers.relative_positions import position_angles
+from keras_transformer.layers.base import SequenceLayer, register, sequence_width
+from keras_transformer.layers.relative_positions import position_angles, positions_of
+from keras_transformer_runtime.errors import check_positive
 
 
 @register
 class PositionalEncoding(SequenceLayer):
     """Adds the paper's interleaved sines and cosines to (batch, length, width) inputs.
 
-    It has no weights and no greatest length. `start_index` is the first token's position.
+    It has no weights and no greatest length. Positions count from `start_index`, unless
+    (batch, length) `position_ids` give each row its own.
 
     >>> encoded = kt.PositionalEncoding()(np.zeros((1, 3, 4)))
     >>> keras.ops.convert_to_numpy(encoded)[0, 0].tolist()
@@ -27,13 +29,11 @@ class PositionalEncoding(SequenceLayer):
         self.max_wavelength = max_wavelength
         self.built = True
 
-    def call(self, inputs: Tensor, start_index: Any = 0) -> Tensor:
-        width, length = sequence_width("inputs", inputs.shape), ops.shape(inputs)[1]
-        positions = ops.arange(length, dtype="int32") + ops.cast(start_index, "int32")
-        angles = position_angles(positions, width, self.max_wavelength)
-        pairs = ops.stack([ops.sin(angles), ops.cos(angles)], axis=-1)
-        encoding = ops.reshape(pairs, (length, width + width % 2))[:, :width]
+    def call(
+        self, inputs: Tensor, start_index: Any = 0, *, position_ids: Tensor | None = None
+    ) -> Tensor:
+        features = np.arange(sequence_width("inputs", inputs.shape))
+        positions = positions_of(inputs, position_ids, start_index)
+        angles = position_angles(positions, features // 2, len(features), self.max_wavelength)
+        encoding = ops.where(features % 2 == 0, ops.sin(angles), ops.cos(angles))
         return self._as_compute_dtype(inputs) + self._as_compute_dtype(encoding)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | arguments_of(self, PositionalEncoding)

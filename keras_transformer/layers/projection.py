@@ -5,7 +5,6 @@ find them. Unless a layer is quantized, we multiply by its weights ourselves.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,9 +13,9 @@ from keras import ops
 from keras_transformer.backend import Tensor
 
 
-def xavier_uniform(input_shape: tuple, output_shape: tuple) -> keras.initializers.Initializer:
-    """Xavier for a kernel with a heads axis, whose fans cannot be read off its shape."""
-    limit = math.sqrt(6 / (math.prod(input_shape) + math.prod(output_shape)))
+def xavier_uniform(inputs: tuple, outputs: tuple, gain: float) -> keras.initializers.Initializer:
+    """Xavier from the sizes of both sides, which a kernel with a heads axis does not tell."""
+    limit = gain * math.sqrt(6 / (math.prod(inputs) + math.prod(outputs)))
     return keras.initializers.RandomUniform(-limit, limit)
 
 
@@ -47,19 +46,18 @@ def reshape_rows(rows: Tensor, inputs: Tensor, input_axes: int, row_shape: tuple
 
 def look_up(embedding: Any, token_ids: Tensor) -> Tensor:
     """`embedding(token_ids)`, with a dense gradient: Adam mis-steps on repeated sparse rows."""
-    if embedding.quantization_mode:
+    if embedding.quantization_mode or keras.backend.is_keras_tensor(token_ids):
         return embedding(token_ids)
     # The reshape changes nothing going forward, and makes the gradient dense going back.
     table = ops.reshape(embedding.embeddings, (embedding.input_dim, embedding.output_dim))
     return ops.cast(ops.take(table, token_ids, axis=0), embedding.compute_dtype)
 
 
-def reverse_look_up(embedding: Any) -> Callable[[Tensor], Tensor]:
-    """`embedding(rows, reverse=True)` for use in a loop: (rows, width) -> (rows, vocabulary).
-
-    The table is transposed here, once. With few rows that makes the product several times faster.
-    """
-    if embedding.quantization_mode:
-        return lambda rows: embedding(rows, reverse=True)
-    columns = ops.transpose(ops.cast(embedding.embeddings, embedding.compute_dtype))
-    return lambda rows: ops.matmul(rows, columns)
+def float_kernel(layer: Any, input_axes: int = 1) -> Tensor:
+    """The (inputs, outputs) matrix that a layer multiplies by, also if it is quantized."""
+    input_shape = tuple(layer.kernel.shape[:input_axes])
+    count = math.prod(input_shape)
+    if not layer.quantization_mode:
+        return ops.reshape(layer.kernel, (count, -1))
+    units = ops.reshape(ops.eye(count, dtype=layer.compute_dtype), (1, count, *input_shape))
+    return ops.reshape(layer(units) - layer(0 * units), (count, -1))

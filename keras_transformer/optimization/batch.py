@@ -6,24 +6,12 @@ import keras
 from keras import ops
 
 from keras_transformer.backend import Tensor
-from keras_transformer.token_ids import PAD_ID
 
 
 class WeightedBatch(NamedTuple):
     inputs: Any
     targets: Tensor  # (rows, length) ids
     weights: Tensor  # (rows, length), 0 at padding
-
-    @classmethod
-    def of(cls, data: Any) -> "WeightedBatch":
-        """From Keras's (x, y) or (x, y, sample weights), the last by row or by token."""
-        inputs, targets, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        targets = ops.cast(targets, "int32")
-        weights = ops.cast(ops.not_equal(targets, PAD_ID), "float32")
-        if sample_weight is not None:
-            extra = ops.cast(sample_weight, "float32")
-            weights = weights * (extra[:, None] if len(extra.shape) == 1 else extra)
-        return cls(keras.tree.map_structure(ops.convert_to_tensor, inputs), targets, weights)
 
     def split(self, parts: int) -> "WeightedBatch":
         """Adds a first axis of `parts` equal micro-batches, filled up with rows of padding."""

@@ -7,23 +7,24 @@ import keras
 from keras import ops
 
 from keras_transformer.optimization.batch import Sums, WeightedBatch, add_nests
+from keras_transformer.optimization.objective import Objective
 
 
-def train_step(model: Any, state: tuple, data: Any) -> tuple[dict, tuple]:
+def train_step(objective: Objective, state: tuple, data: Any) -> tuple[dict, tuple]:
     weights, others, optimizer_state, metrics = state
-    batch = WeightedBatch.of(data)
-    all_tokens, parts = ops.sum(batch.weights), model._accumulation_steps
+    model, batch = objective.model, objective.batch(data)
+    all_tokens, parts = ops.sum(batch.weights), objective.accumulation_steps
 
-    def objective(weights: list, others: list, metrics: list, part: WeightedBatch) -> tuple:
+    def loss_of(weights: list, others: list, metrics: list, part: WeightedBatch) -> tuple:
         with _scope(model, weights, others, metrics, optimizer_state) as scope:
-            loss, sums = model._objective(part, all_tokens, training=True, shares=parts)
+            loss, sums = objective.share(part, all_tokens, training=True, shares=parts)
             loss = model.optimizer.scale_loss(loss)
         others = _values(scope, model.non_trainable_variables)
         return loss, (sums, others, _values(scope, model.metrics_variables))
 
     def add_part(carry: tuple, part: WeightedBatch) -> tuple:
         totals, others, metrics = carry
-        gradients, (sums, others, metrics) = jax.grad(objective, has_aux=True)(
+        gradients, (sums, others, metrics) = jax.grad(loss_of, has_aux=True)(
             weights, others, metrics, part
         )
         return (add_nests(totals, (gradients, sums)), others, metrics), None
@@ -33,21 +34,25 @@ def train_step(model: Any, state: tuple, data: Any) -> tuple[dict, tuple]:
     (gradients, sums), others, metrics = jax.lax.scan(add_part, start, batch.split(parts))[0]
     weights, optimizer_state = model.optimizer.stateless_apply(optimizer_state, gradients, weights)
     with _scope(model, weights, others, metrics) as scope:
-        logs = model._record(sums) | sums.logs()
+        logs = objective.record(sums) | sums.logs()
     return logs, (weights, others, optimizer_state, _values(scope, model.metrics_variables))
 
 
-def test_step(model: Any, state: tuple, data: Any) -> tuple[dict, tuple]:
+def test_step(objective: Objective, state: tuple, data: Any) -> tuple[dict, tuple]:
     weights, others, metrics = state
-    batch = WeightedBatch.of(data)
+    model, batch = objective.model, objective.batch(data)
     with _scope(model, weights, others, metrics) as scope:
-        _, sums = model._objective(batch, ops.sum(batch.weights), training=False)
-        logs = model._record(sums) | sums.logs()
+        _, sums = objective.share(batch, ops.sum(batch.weights), training=False)
+        logs = objective.record(sums) | sums.logs()
     return logs, (weights, others, _values(scope, model.metrics_variables))
 
 
 def _scope(
-    model: Any, weights: list, others: list, metrics: list, optimizer_state: list | None = None
+    model: keras.Model,
+    weights: list,
+    others: list,
+    metrics: list,
+    optimizer_state: list | None = None,
 ) -> keras.StatelessScope:
     variables = model.trainable_variables + model.non_trainable_variables + model.metrics_variables
     mapping = list(zip(variables, [*weights, *others, *metrics], strict=True))

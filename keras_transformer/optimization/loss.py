@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from keras import ops
 
-from keras_transformer.backend import Tensor, take_per_row
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.gradients import with_gradient
+from keras_transformer.backend.tensors import take_per_row
 
 
 class TokenLosses(NamedTuple):
@@ -58,7 +60,7 @@ def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool)
         first, second = ops.split(rows, 2)
         return ops.concatenate([first - second, second - first])
 
-    @ops.custom_gradient
+    @with_gradient
     def terms(states: Tensor, table: Tensor) -> tuple[Tensor, Callable]:
         logits = ops.cast(ops.matmul(states, ops.transpose(table)), "float32")
         highest = ops.max(logits, axis=-1, keepdims=True)
@@ -74,8 +76,7 @@ def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool)
         if paired:  # KL(p, q) + KL(q, p) = (p - q)·(z - z') = (p E - q E)·(y - y')
             disagreement = ops.sum(gap_to_pair(expected) * gap_to_pair(wide_states), axis=-1) / 2
 
-        def gradient(*args: Tensor, upstream: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            upstream = args[0] if upstream is None else upstream
+        def gradient(upstream: Tensor) -> tuple[Tensor, Tensor]:
             by_sum, by_disagreement = upstream[0][:, None], upstream[2][:, None]
             d_states, pull = by_sum * expected, by_sum * wide_states
             if paired:

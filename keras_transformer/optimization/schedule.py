@@ -6,8 +6,8 @@ import keras
 from keras import ops
 
 from keras_transformer.backend import Tensor
-from keras_transformer.errors import InputError, check_at_least, check_positive
 from keras_transformer.layers.base import arguments_of, register
+from keras_transformer_runtime.errors import InputError, check_at_least, check_positive
 
 
 @register
@@ -61,4 +61,4 @@ class TransformerSchedule(keras.optimizers.schedules.LearningRateSchedule):
         return peak * share
 
     def get_config(self) -> dict[str, Any]:
-        return arguments_of(self, TransformerSchedule)
+        return arguments_of(self)

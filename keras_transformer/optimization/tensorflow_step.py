@@ -6,27 +6,32 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_transformer.backend import Tensor, while_loop, xla_function
-from keras_transformer.hardware import lane_count
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.compiling import xla_function
+from keras_transformer.backend.hardware import lane_count
+from keras_transformer.backend.loops import while_loop
 from keras_transformer.optimization.batch import Sums, WeightedBatch, add_nests
+from keras_transformer.optimization.objective import Objective
 
 
-def train_step(model: Any, data: Any) -> dict[str, Tensor]:
-    batch = WeightedBatch.of(data)
+def train_step(objective: Objective, data: Any) -> dict[str, Tensor]:
+    model, batch = objective.model, objective.batch(data)
     # Collectives and the optimizer stay outside XLA, where a strategy can run them.
     all_tokens = _sum_over_replicas(tf.reduce_sum(batch.weights))
-    compute = functools.partial(_accumulated_gradients, model)
-    gradients, sums = (xla_function(compute) if model._xla_step else compute)(batch, all_tokens)
+    compute = functools.partial(_accumulated_gradients, objective)
+    gradients, sums = (xla_function(compute) if objective.fixed_shapes else compute)(
+        batch, all_tokens
+    )
     if _inspects_gradients(model.optimizer):
         gradients = _total_on_first_replica(gradients)
     model.optimizer.apply(gradients, model.trainable_variables)
-    return _logs(model, sums)
+    return _logs(objective, sums)
 
 
-def test_step(model: Any, data: Any) -> dict[str, Tensor]:
-    batch = WeightedBatch.of(data)
-    _, sums = model._objective(batch, tf.reduce_sum(batch.weights), training=False)
-    return _logs(model, sums)
+def test_step(objective: Objective, data: Any) -> dict[str, Tensor]:
+    batch = objective.batch(data)
+    _, sums = objective.share(batch, tf.reduce_sum(batch.weights), training=False)
+    return _logs(objective, sums)
 
 
 def logs_for_strategy(logs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -37,18 +42,19 @@ def logs_for_strategy(logs: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _accumulated_gradients(
-    model: Any, batch: WeightedBatch, all_tokens: Tensor
+    objective: Objective, batch: WeightedBatch, all_tokens: Tensor
 ) -> tuple[list[Tensor], Sums]:
+    model = objective.model
     variables = [variable.value for variable in model.trainable_variables]
-    lanes = 1 if model._xla_step else lane_count()
-    parts = model._accumulation_steps * lanes
+    lanes = 1 if objective.fixed_shapes else lane_count()
+    parts = objective.accumulation_steps * lanes
     shares = parts * tf.distribute.get_strategy().num_replicas_in_sync
 
     def gradients_of(part: WeightedBatch) -> tuple[list[Tensor], Sums]:
         with tf.GradientTape() as tape:
-            objective, sums = model._objective(part, all_tokens, training=True, shares=shares)
-            objective = model.optimizer.scale_loss(objective)
-        gradients = tape.gradient(objective, variables, unconnected_gradients="zero")
+            loss, sums = objective.share(part, all_tokens, training=True, shares=shares)
+            loss = model.optimizer.scale_loss(loss)
+        gradients = tape.gradient(loss, variables, unconnected_gradients="zero")
         return [tf.convert_to_tensor(gradient) for gradient in gradients], sums
 
     if parts == 1:
@@ -87,5 +93,5 @@ def _total_on_first_replica(gradients: list[Tensor]) -> list[Tensor]:
     return [total * tf.cast(is_first, total.dtype) for total in _sum_over_replicas(gradients)]
 
 
-def _logs(model: Any, sums: Sums) -> dict[str, Tensor]:
-    return model._record(sums) | Sums(*tf.unstack(_sum_over_replicas(tf.stack(sums)))).logs()
+def _logs(objective: Objective, sums: Sums) -> dict[str, Tensor]:
+    return objective.record(sums) | Sums(*tf.unstack(_sum_over_replicas(tf.stack(sums)))).logs()

@@ -4,20 +4,20 @@ import contextlib
 import logging
 import math
 import signal
-import threading
 from pathlib import Path
 from typing import Any
 
-from keras_transformer.data.corpus import PathLike
-from keras_transformer.errors import (
+from keras_transformer.training.checkpoint_store import CheckpointStore
+from keras_transformer.training.signals import HeldSignals
+from keras_transformer.training.step_callback import Logs, StepCallback
+from keras_transformer.training.strategy import is_chief, sum_over_workers
+from keras_transformer_runtime.errors import (
     InputError,
     TrainingError,
     TrainingInterrupted,
     check_at_least,
 )
-from keras_transformer.training.checkpoint_store import CheckpointStore
-from keras_transformer.training.step_callback import Logs, StepCallback
-from keras_transformer.training.strategy import is_chief, sum_over_workers
+from keras_transformer_runtime.files import PathLike
 
 _LOG = logging.getLogger("keras_transformer")
 
@@ -42,8 +42,7 @@ class Checkpoints(StepCallback):
         self._store = CheckpointStore(Path(folder))
         self._keep = keep
         self._saved_step: int | None = None
-        self._signal = 0
-        self._old_handlers: dict[int, Any] = {}
+        self._signals = HeldSignals()
 
     def restore(self, model: Any) -> int:
         """Loads the newest sound checkpoint into a compiled model. Returns its step, or 0."""
@@ -88,18 +87,19 @@ class Checkpoints(StepCallback):
                 f"{self._store.folder} has a checkpoint of step {newest}. "
                 "Call `restore(model)` to go on from it, or choose another folder."
             )
-        self._signal = 0
         # Kept, because on JAX each use of `self.model` copies the training state back.
         self._strategy = getattr(self.model, "distribute_strategy", None)
-        if threading.current_thread() is threading.main_thread() and not self._old_handlers:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._old_handlers[number] = signal.signal(number, self._note_signal)
+        self._signals.hold()
+
+    def on_train_error(self) -> None:
+        """Gives Ctrl-C and SIGTERM back. The `fit` of our models calls it on an exception."""
+        self._signals.release()
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         try:
             super().on_train_batch_end(batch, logs)
         except BaseException:
-            self._release_signals()
+            self._signals.release()
             raise
 
     def on_train_end(self, logs: Logs | None = None) -> None:
@@ -107,7 +107,7 @@ class Checkpoints(StepCallback):
             self._act(self.step or 0, {})
             self._stop_if_signalled(self.step or 0)
         finally:
-            self._release_signals()
+            self._signals.release()
 
     def _after_step(self, step: int, logs: Logs) -> None:
         if not math.isfinite(float(logs.get("loss", 0))):
@@ -118,12 +118,12 @@ class Checkpoints(StepCallback):
         self._stop_if_signalled(step)
 
     def _stop_if_signalled(self, step: int) -> None:
-        (signals,) = sum_over_workers(self._strategy, [self._signal])
+        (signals,) = sum_over_workers(self._strategy, [self._signals.received])
         if signals:
             self._act(step, {})
             raise TrainingInterrupted(
                 f"Interrupted. Step {step} is saved, and the same command resumes from it.",
-                self._signal or signal.SIGTERM,
+                self._signals.received or signal.SIGTERM,
             )
 
     def _act(self, step: int, logs: Logs) -> None:
@@ -137,11 +137,3 @@ class Checkpoints(StepCallback):
         steps = self._store.steps()
         on_grid = [step for step in steps[:-1] if step % self.every < self._stride]
         return (on_grid or steps[-2:-1]) + steps[-1:]
-
-    def _note_signal(self, number: int, frame: Any) -> None:
-        self._signal = number
-        self._release_signals()  # A second Ctrl-C stops at once.
-
-    def _release_signals(self) -> None:
-        while self._old_handlers:
-            signal.signal(*self._old_handlers.popitem())

@@ -2,26 +2,8 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from keras_transformer.errors import (
-    InputError,
-    check_at_least,
-    check_choice,
-    check_number,
-    check_positive,
-)
-from keras_transformer.presets import Recipe, preset_named
-from keras_transformer.translator import check_search
-
-DEFAULT_PRESET = "tiny"
-PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
-_MODEL_OPTIONS = (
-    *("num_layers", "num_decoder_layers", "num_heads", "hidden_dim", "intermediate_dim"),
-    *("key_dim", "value_dim", "positions", "normalize_first", "activation"),
-    *("attention_block_size", "attention_window"),
-)
-DROPOUT_OPTIONS = ("dropout", "attention_dropout", "activation_dropout")
 _PATHS = (
     *("output", "source", "target", "valid_source", "valid_target", "table", "valid_table"),
     *("tfds_data_dir", "tokenizer", "init_from"),
@@ -92,12 +74,22 @@ class TrainingConfig:
     """The size of a head's queries and keys; width / heads by default."""
     value_dim: int | None = None
     """The size of a head's values; width / heads by default."""
-    positions: Literal["sinusoidal", "learned", "rotary", "alibi", "none"] | None = None
+    positions: Literal["sinusoidal", "learned", "rotary", "alibi", "bucketed", "none"] | None = None
     """How the model learns of word order; sinusoidal by default."""
     normalize_first: bool | None = None
     """True for pre-norm, False for the paper's post-norm."""
     activation: str | None = None
-    """The Keras activation of the feed-forward networks; relu by default."""
+    """The Keras activation of the feed-forward networks, or gelu_tanh; relu by default."""
+    gated: bool | None = None
+    """True for gated feed-forward networks: SwiGLU with silu, GEGLU with gelu."""
+    norm: Literal["layer", "rms"] | None = None
+    """Layer normalisation, which is the default, or RMSNorm."""
+    use_bias: bool | None = None
+    """False for projections and norms without biases."""
+    num_key_value_heads: int | None = None
+    """Grouped-query attention: the heads share so many keys and values."""
+    rotary_base: float | None = None
+    """The base of the wavelengths of rotary positions; 10,000 by default."""
     attention_block_size: int | None = None
     """Attend in tiles of this size, with memory linear in the length."""
     attention_window: int | None = None
@@ -157,62 +149,3 @@ class TrainingConfig:
         for name in _PATHS:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, Path(getattr(self, name)))
-
-    def _check(self) -> None:
-        self._check_sources()
-        if self.steps is not None and self.epochs is not None:
-            raise InputError("Give --steps or --epochs, not both.")
-        check_choice("precision", self.precision, PRECISIONS)
-        check_at_least(1, steps=self.steps, epochs=self.epochs, patience=self.patience)
-        check_at_least(
-            1, accumulation_steps=self.accumulation_steps, average_last=self.average_last
-        )
-        check_at_least(
-            1, checkpoint_every=self.checkpoint_every, vocabulary_size=self.vocabulary_size
-        )
-        check_at_least(2, batch_tokens=self.batch_tokens, max_length=self.max_length)
-        check_at_least(0, warmup_steps=self.warmup_steps, consistency_start=self.consistency_start)
-        check_number(0, below=2**32, seed=self.seed)
-        check_number(0, below=1, label_smoothing=self.label_smoothing)
-        check_number(0, consistency_weight=self.consistency_weight)
-        check_positive(learning_rate=self.learning_rate, clip_norm=self.clip_norm)
-        if self.cooldown != 1:
-            check_number(0, below=1, cooldown=self.cooldown)
-        recipe = self._recipe()
-        check_search(recipe.num_beams, recipe.length_penalty)
-        if self.consistency_start and not recipe.consistency_weight:
-            raise InputError("--consistency-start needs a --consistency-weight above 0.")
-
-    def _check_sources(self) -> None:
-        for first, second in (
-            ("source", "target"),
-            ("valid_source", "valid_target"),
-            ("tfds", "languages"),
-        ):
-            if (getattr(self, first) is None) != (getattr(self, second) is None):
-                raise InputError(f"{flag(first)} and {flag(second)} must be given together.")
-        if sum(each is not None for each in (self.source, self.table, self.tfds)) != 1:
-            raise InputError("Give the text in one way: --source and --target, --table, or --tfds.")
-        if self.valid_source and self.valid_table:
-            raise InputError("Give --valid-source and --valid-target, or --valid-table, not both.")
-        if self.patience and not (self.valid_source or self.valid_table or self.tfds):
-            raise InputError("--patience needs validation text.")
-        if self.tokenizer and self.init_from:
-            raise InputError("--init-from brings its own tokenizer: leave --tokenizer out.")
-
-    def _given(self, names: Any) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
-    def _recipe(self) -> Recipe:
-        given = self._given(field.name for field in dataclasses.fields(Recipe))
-        if self.consistency_weight is not None:  # The preset's start could lie beyond this run.
-            given.setdefault("consistency_start", 0)
-        return dataclasses.replace(preset_named(self.preset or DEFAULT_PRESET).recipe, **given)
-
-    def _model_overrides(self) -> dict[str, Any]:
-        overrides = self._given((*_MODEL_OPTIONS, *DROPOUT_OPTIONS))
-        return overrides | ({"positions": None} if self.positions == "none" else {})
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

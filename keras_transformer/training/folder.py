@@ -1,7 +1,6 @@
 """A training folder: who may write to it, and what a resumed run must have in common with it."""
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +8,17 @@ from typing import Any
 
 import filelock
 
-from keras_transformer.errors import InputError
-from keras_transformer.files import DRAFT_PREFIX, replacing_file
-from keras_transformer.model_folder import SETTINGS_FILE, TOKENIZER_FILE, read_versioned_json
 from keras_transformer.training.checkpoint_store import CheckpointStore
+from keras_transformer.training.identity import from_version_1
+from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.files import DRAFT_PREFIX
+from keras_transformer_runtime.settings import (
+    SETTINGS_FILE,
+    read_versioned_json,
+    write_versioned_json,
+)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORD_FILE = "training.json"
 _LOCK_FILE = ".training.lock"
 
@@ -27,7 +31,6 @@ class TrainingFolder:
         self.checkpoints = path / "checkpoints"
         self.logs = path / "logs"
         self.cache = path / "cache"
-        self.tokenizer = path / TOKENIZER_FILE
         self.record: dict[str, Any] = {"identity": {}, "validations": {}}
 
     @contextlib.contextmanager
@@ -35,8 +38,8 @@ class TrainingFolder:
         """Locks the folder, which must be new, empty or a training folder."""
         if self.path.exists() and not (self.path / _RECORD_FILE).exists() and self._holds_files():
             raise InputError(
-                f"{self.path} exists and is not a training folder. Choose another --output; "
-                "to fine-tune a model, name it with --init-from."
+                f"{self.path} exists and is not a training folder. Choose another `output`; "
+                "to fine-tune a model, name it with `init_from`."
             )
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
@@ -65,16 +68,16 @@ class TrainingFolder:
             self.record = read_versioned_json(
                 self.path / _RECORD_FILE, FORMAT_VERSION, tuple(self.record)
             )
+            if self.record["format_version"] == 1:
+                self.record["identity"] = from_version_1(self.record["identity"])
         elif (self.path / SETTINGS_FILE).exists():
             raise InputError(
                 f"{self.path} holds a model but no checkpoint to resume from. "
-                "Choose another --output, and name this one with --init-from."
+                "Choose another `output`, and name this one with `init_from`."
             )
 
     def save_record(self) -> None:
-        with replacing_file(self.path / _RECORD_FILE) as draft:
-            content = self.record | {"format_version": FORMAT_VERSION}
-            draft.write_text(json.dumps(content, indent=2) + "\n")
+        write_versioned_json(self.path / _RECORD_FILE, FORMAT_VERSION, self.record)
 
     def require_same(self, facts: dict[str, Any]) -> None:
         """Records facts about a new run, and refuses to resume an old one that differs in them."""
@@ -87,7 +90,7 @@ class TrainingFolder:
         if changed:
             raise InputError(
                 f"Cannot resume {self.path}: {'; '.join(changed)}. "
-                "Choose another --output, with --init-from to start from this model."
+                "Choose another `output`, with `init_from` to start from this model."
             )
         stored.update(facts)
 

@@ -1,23 +1,20 @@
 """Callbacks that show how training goes: TensorBoard curves, BLEU and attention pictures."""
 
-import io
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
 import keras
 
-from keras_transformer.data.corpus import PathLike
-from keras_transformer.data.tokenizer import Tokenizer
-from keras_transformer.errors import InputError
-from keras_transformer.evaluation import Evaluation
-from keras_transformer.model_folder import portable_copy
-from keras_transformer.plots import check_plottable, plot_attention, save_figure
+from keras_transformer.models.copies import copy_weights, portable_copy
 from keras_transformer.training.event_log import EventLog
 from keras_transformer.training.step_callback import Logs, StepCallback
-from keras_transformer.translator import Translator
-
-_SAMPLE_TRANSLATIONS = 8
+from keras_transformer.training.validation import AttentionPictures, Validation
+from keras_transformer.translation.evaluation import Evaluation
+from keras_transformer.translation.plots import check_plottable
+from keras_transformer.translation.translator import Translator
+from keras_transformer_runtime.files import PathLike
+from keras_transformer_runtime.tokenizer import Tokenizer
 
 
 class TensorBoard(StepCallback):
@@ -33,6 +30,7 @@ class TensorBoard(StepCallback):
         self._seconds = self._began = 0.0
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        super().on_train_batch_begin(batch)
         self._began = time.perf_counter()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
@@ -61,18 +59,21 @@ class TensorBoard(StepCallback):
 
 
 class _TranslatingCallback(StepCallback):
-    def __init__(self, tokenizer: Tokenizer, every: int | None, log_folder: Path | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, every: int | None) -> None:
         super().__init__(every)
         self._tokenizer = tokenizer
-        self._log = EventLog(log_folder)
         self._translator: Translator | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin()
+        self._translator = None  # The model may have been quantized since the last `fit`.
 
     def _current_translator(self) -> Translator:
         """A copy outside any strategy, so that one worker can translate while the others wait."""
         model = self.model
         if self._translator is None:
             self._translator = Translator(portable_copy(model), self._tokenizer, num_beams=1)
-        self._translator.model.set_weights(model.get_weights())
+        copy_weights(model, self._translator.model)
         return self._translator
 
 
@@ -99,34 +100,16 @@ class Bleu(_TranslatingCallback):
         log_dir: PathLike | None = None,
         num_beams: int = 1,
     ) -> None:
-        super().__init__(tokenizer, every, None if log_dir is None else Path(log_dir, "validation"))
-        self._pairs = [pair for pair in pairs if pair[0].strip() and pair[1].strip()]
-        if not self._pairs:
-            raise InputError("The validation text has no pair with text on both sides.")
-        self._num_beams = num_beams
+        super().__init__(tokenizer, every)
+        self._validation = Validation(pairs, log_dir, num_beams)
         self.history: dict[int, Evaluation] = {}
 
     def _act(self, step: int, logs: Logs) -> None:
-        result = self._evaluate(self._current_translator(), step)
+        result = self.history[step] = self._validation.evaluate(self._current_translator(), step)
         if not self.every:
             logs.update(
                 val_bleu=result.bleu, val_chrf=result.chrf, val_perplexity=result.perplexity
             )
-
-    def _evaluate(self, translator: Translator, step: int | None) -> Evaluation:
-        """Scores a translator. The result is recorded if it belongs to a step."""
-        sources, references = zip(*self._pairs, strict=True)
-        result = translator.evaluate(sources, references, num_beams=self._num_beams, truncate=True)
-        if step is None:
-            return result
-        self.history[step] = result
-        if self._log.enabled:
-            self._log.scalars(step, {n: getattr(result, n) for n in ("bleu", "chrf", "perplexity")})
-            shown = sources[:_SAMPLE_TRANSLATIONS]
-            samples = translator.translate(shown, self._num_beams, truncate=True)
-            rows = zip(shown, samples, references, strict=False)
-            self._log.table(step, "translations", ("Source", "Translation", "Reference"), rows)
-        return result
 
 
 class AttentionImages(_TranslatingCallback):
@@ -138,21 +121,9 @@ class AttentionImages(_TranslatingCallback):
     def __init__(
         self, text: str, tokenizer: Tokenizer, log_dir: PathLike, every: int | None = None
     ) -> None:
-        super().__init__(tokenizer, every, Path(log_dir, "attention"))
+        super().__init__(tokenizer, every)
         check_plottable(tokenizer, text)
-        self._text = text
+        self._pictures = AttentionPictures(text, log_dir)
 
     def _act(self, step: int, logs: Logs) -> None:
-        self._draw(self._current_translator(), step)
-
-    def _draw(self, translator: Translator, step: int) -> None:
-        if not self._log.enabled:
-            return
-        (translation,) = translator.translate([self._text], num_beams=1)
-        for kind in ("encoder", "decoder", "cross"):
-            figure = plot_attention(translator, self._text, translation=translation, kinds=[kind])
-            png = io.BytesIO()
-            save_figure(figure, png)
-            self._log.image(
-                step, f"attention/{kind}", png.getvalue(), figure.canvas.get_width_height()
-            )
+        self._pictures.draw(self._current_translator(), step)

@@ -10,20 +10,30 @@ import keras
 from tqdm import tqdm
 
 from keras_transformer.backend import BACKEND
+from keras_transformer.backend.hardware import has_gpu
 from keras_transformer.data.batches import TokenBatches
-from keras_transformer.data.corpus import Corpus
+from keras_transformer.data.corpus import Corpus, digest_of
 from keras_transformer.data.encoded_pairs import EncodedPairs
-from keras_transformer.data.tokenizer import Tokenizer
-from keras_transformer.errors import InputError
-from keras_transformer.files import replacing_file
-from keras_transformer.hardware import has_gpu
 from keras_transformer.layers.base import arguments_of
-from keras_transformer.model_folder import SEARCH_DEFAULTS
-from keras_transformer.training.config import DEFAULT_PRESET, DROPOUT_OPTIONS, TrainingConfig, flag
+from keras_transformer.models.presets import preset_named
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.training.config import TrainingConfig
+from keras_transformer.training.config_rules import (
+    DEFAULT_PRESET,
+    DROPOUT_OPTIONS,
+    given,
+    model_overrides,
+    recipe_of,
+)
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.progress import say
-from keras_transformer.transformer import Transformer
-from keras_transformer.translator import MAX_INPUT_TOKENS, Translator
+from keras_transformer.translation.translator import Translator
+from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.files import replacing_file
+from keras_transformer_runtime.search_options import MAX_INPUT_TOKENS
+from keras_transformer_runtime.settings import read_tokenizer
+from keras_transformer_runtime.special_ids import SpecialIds
+from keras_transformer_runtime.tokenizer import Tokenizer
 
 
 def with_defaults(config: TrainingConfig, parent: Translator | None) -> TrainingConfig:
@@ -31,8 +41,8 @@ def with_defaults(config: TrainingConfig, parent: Translator | None) -> Training
     defaults: dict[str, Any] = {"use_xla": has_gpu()}
     if parent:
         defaults["preset"] = parent.model.recipe
-        defaults |= {name: getattr(parent, name) for name in SEARCH_DEFAULTS}
-    return dataclasses.replace(config, **defaults | config._given(defaults))
+        defaults |= {name: getattr(parent, name) for name in ("num_beams", "length_penalty")}
+    return dataclasses.replace(config, **defaults | given(config, defaults))
 
 
 def open_corpora(config: TrainingConfig) -> tuple[Corpus, list[tuple[str, str]] | None]:
@@ -59,26 +69,25 @@ def open_corpora(config: TrainingConfig) -> tuple[Corpus, list[tuple[str, str]] 
 
 
 def model_arguments(config: TrainingConfig, parent: Translator | None) -> dict[str, Any]:
-    """All of `Transformer`'s arguments but the vocabulary size and XLA, checked."""
-    overrides = config._model_overrides()
-    if config.activation is not None:
-        try:
-            keras.activations.get(config.activation)
-        except ValueError:
-            raise InputError(f"--activation {config.activation} is no Keras activation.") from None
+    """All of `Transformer`'s arguments but XLA and those that the tokenizer sets, checked."""
+    overrides = model_overrides(config)
+    arguments: dict[str, Any]
     if parent is None:
-        with keras.StatelessScope(initialize_variables=False):  # Checks without allocating.
-            model = Transformer.from_preset(config.preset or DEFAULT_PRESET, 8, **overrides)
-        arguments = arguments_of(model, Transformer)
+        arguments = {"recipe": config.preset or DEFAULT_PRESET}
+        arguments |= preset_named(arguments["recipe"]).model
     else:
-        arguments = arguments_of(parent.model, Transformer)
+        arguments = arguments_of(parent.model) | {"recipe": config.preset}
         for name, value in overrides.items():
-            if name not in DROPOUT_OPTIONS and value != arguments[name]:
+            if name not in (*DROPOUT_OPTIONS, "attention_block_size") and value != arguments[name]:
                 raise InputError(
-                    f"{flag(name)} is {value}, but the model of --init-from has {arguments[name]}."
+                    f"`{name}` is {value}, but the model of `init_from` has {arguments[name]}."
                 )
-    del arguments["vocabulary_size"], arguments["use_xla"]
-    return arguments | overrides
+    with keras.StatelessScope(initialize_variables=False):  # Checks without allocating.
+        arguments = arguments_of(
+            Transformer.from_config({"vocabulary_size": 8} | arguments | overrides)
+        )
+    set_later = ("vocabulary_size", "use_xla", *SpecialIds().as_model_arguments())
+    return {name: value for name, value in arguments.items() if name not in set_later}
 
 
 def find_tokenizer(
@@ -90,14 +99,14 @@ def find_tokenizer(
     elif config.tokenizer:
         tokenizer = Tokenizer(config.tokenizer)
     elif folder.has_progress():
-        tokenizer = Tokenizer(folder.tokenizer)
+        tokenizer = read_tokenizer(folder.path)
     else:
         tokenizer = _learned_tokenizer(config, folder, corpus)
     size = tokenizer.vocabulary_size
     folder.require_same({"the vocabulary size": config.vocabulary_size or size})
     if config.vocabulary_size not in (None, size):
         raise InputError(
-            f"--vocabulary-size is {config.vocabulary_size}, but the tokenizer has {size}."
+            f"`vocabulary_size` is {config.vocabulary_size}, but the tokenizer has {size}."
         )
     pieces = repr(tokenizer.pieces(range(size))).encode()
     folder.require_same({"the tokenizer's checksum": hashlib.sha256(pieces).hexdigest()[:12]})
@@ -105,8 +114,8 @@ def find_tokenizer(
 
 
 def _learned_tokenizer(config: TrainingConfig, folder: TrainingFolder, corpus: Corpus) -> Tokenizer:
-    size, exact = config._recipe().vocabulary_size, config.vocabulary_size is not None
-    path = folder.cache / f"vocabulary-{corpus._digest()[:24]}-{size}-{exact}.model"
+    size, exact = recipe_of(config).vocabulary_size, config.vocabulary_size is not None
+    path = folder.cache / f"vocabulary-{digest_of(corpus)[:24]}-{size}-{exact}.model"
     with contextlib.suppress(InputError):  # Missing or damaged
         return Tokenizer(path)
     pairs = tqdm(
@@ -125,7 +134,7 @@ def token_batches(
     tokenizer: Tokenizer,
     arguments: dict[str, Any],
 ) -> TokenBatches:
-    batch_tokens = config._recipe().batch_tokens
+    batch_tokens = recipe_of(config).batch_tokens
     max_length = min(config.max_length, batch_tokens)
     if arguments["positions"] == "learned":
         max_length = min(max_length, arguments["max_length"], MAX_INPUT_TOKENS)

@@ -21,6 +21,7 @@ class Progress(StepCallback):
         self._loss = self._tokens = self._seconds = self._began = 0.0
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
+        super().on_train_batch_begin(batch)
         self._began = time.perf_counter()
 
     def close(self) -> None:

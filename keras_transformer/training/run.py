@@ -12,17 +12,19 @@ from typing import Any
 import keras
 
 from keras_transformer.backend import BACKEND
+from keras_transformer.backend.hardware import OUT_OF_MEMORY
 from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.dataset import as_dataset
-from keras_transformer.data.tokenizer import Tokenizer
-from keras_transformer.errors import InputError, TrainingError
-from keras_transformer.hardware import OUT_OF_MEMORY
-from keras_transformer.model_folder import portable_copy
-from keras_transformer.presets import Recipe
+from keras_transformer.models.copies import portable_copy
+from keras_transformer.models.presets import Recipe
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.training.checkpoint_store import CheckpointStore
 from keras_transformer.training.checkpoints import Checkpoints
-from keras_transformer.training.config import DROPOUT_OPTIONS, TrainingConfig, flag
+from keras_transformer.training.config import TrainingConfig
+from keras_transformer.training.config_rules import DROPOUT_OPTIONS, check_config, recipe_of
 from keras_transformer.training.folder import TrainingFolder
-from keras_transformer.training.monitors import AttentionImages, Bleu, TensorBoard
+from keras_transformer.training.identity import run_facts
+from keras_transformer.training.monitors import TensorBoard
 from keras_transformer.training.preparation import (
     find_tokenizer,
     model_arguments,
@@ -33,8 +35,10 @@ from keras_transformer.training.preparation import (
 from keras_transformer.training.progress import Progress, say
 from keras_transformer.training.selection import ModelSelection
 from keras_transformer.training.strategy import choose_devices, is_chief
-from keras_transformer.transformer import Transformer
-from keras_transformer.translator import Translator
+from keras_transformer.training.validation import AttentionPictures, Validation
+from keras_transformer.translation.translator import Translator
+from keras_transformer_runtime.errors import InputError, TrainingError
+from keras_transformer_runtime.tokenizer import Tokenizer
 
 _PICTURED_TOKENS = 24
 
@@ -47,17 +51,19 @@ def train(config: TrainingConfig) -> Translator:
         TrainingError: The loss became NaN, memory ran out, or a file could not be written.
         KeyboardInterrupt: Ctrl-C or SIGTERM came, and a checkpoint was saved.
     """
-    config._check()
+    check_config(config)
     devices = choose_devices()  # First: workers must meet before TensorFlow runs anything.
     parent = Translator.load(config.init_from) if config.init_from else None
     config = with_defaults(config, parent)
-    config._check()  # The parent may have brought another preset.
+    check_config(config)  # The parent may have brought another preset.
     arguments = model_arguments(config, parent)
     corpus, validation = open_corpora(config)
-    recipe = config._recipe()
+    recipe = recipe_of(config)
 
     with _opened(config.output) as folder:
-        folder.require_same(_run_facts(config, arguments))
+        if parent and folder.record.get("format_version") == 1:
+            del folder.record["identity"]["`preset`"]  # It was the parent's, whichever was given.
+        folder.require_same(run_facts(config, arguments))
         tokenizer = find_tokenizer(config, folder, corpus, parent)
         monitors = _validation_monitors(config, folder, tokenizer, validation)
         batches = token_batches(config, folder, corpus, tokenizer, arguments)
@@ -93,12 +99,10 @@ def train(config: TrainingConfig) -> Translator:
             selection.finish(model, checkpoints)
         except OSError as error:
             reason = f"Could not write to {folder.path}: {error.strerror or error}."
-            raise TrainingError(f"{reason} {checkpoints._store.kept()}") from None
+            raise TrainingError(f"{reason} {CheckpointStore(folder.checkpoints).kept()}") from None
         except OUT_OF_MEMORY:
-            advice = "A step does not fit into memory: raise --accumulation-steps."
-            raise TrainingError(f"{advice} {checkpoints._store.kept()}") from None
-        finally:
-            checkpoints._release_signals()
+            advice = "A step does not fit into memory: raise `accumulation_steps`."
+            raise TrainingError(f"{advice} {CheckpointStore(folder.checkpoints).kept()}") from None
     return Translator.load(config.output) if is_chief() else candidate
 
 
@@ -106,9 +110,13 @@ def _compiled_model(
     config: TrainingConfig, tokenizer: Tokenizer, arguments: dict[str, Any], total_steps: int
 ) -> Transformer:
     keras.utils.set_random_seed(config.seed)
-    recipe = config._recipe()
+    recipe = recipe_of(config)
     model = Transformer(
-        tokenizer.vocabulary_size, **arguments, use_xla=bool(config.use_xla), dtype=config.precision
+        tokenizer.vocabulary_size,
+        **arguments,
+        **tokenizer.special_ids.as_model_arguments(),
+        use_xla=bool(config.use_xla),
+        dtype=config.precision,
     )
     model.compile(
         recipe.optimizer(model.hidden_dim, total_steps, config.clip_norm),
@@ -128,39 +136,23 @@ def _opened(path: Path) -> Iterator[TrainingFolder]:
         yield folder
 
 
-def _run_facts(config: TrainingConfig, arguments: dict[str, Any]) -> dict[str, Any]:
-    """What fixes the variables that a checkpoint holds, and which batch belongs to a step."""
-    facts = {
-        f"{flag(name)} above 0" if name in DROPOUT_OPTIONS else flag(name): (
-            value > 0 if name in DROPOUT_OPTIONS else value
-        )
-        for name, value in arguments.items()
-        if name not in ("attention_block_size", "max_length", "recipe")
-    }
-    return facts | {
-        "--preset": arguments["recipe"],
-        "--seed": config.seed,
-        "--batch-tokens": config._recipe().batch_tokens,
-        "--precision mixed_float16": config.precision == "mixed_float16",
-    }
-
-
 def _validation_monitors(
     config: TrainingConfig, folder: TrainingFolder, tokenizer: Tokenizer, pairs: list | None
-) -> tuple[Bleu | None, AttentionImages | None]:
+) -> tuple[Validation | None, AttentionPictures | None]:
     if pairs is None:
         if config.patience:
-            raise InputError("--patience needs validation text.")
+            raise InputError("`patience` needs validation text.")
         return None, None
-    bleu = Bleu(pairs, tokenizer, log_dir=folder.logs if config.tensorboard else None)
+    validation = Validation(pairs, folder.logs if config.tensorboard else None)
     short = (text for text, _ in pairs if 0 < len(tokenizer.encode([text])[0]) <= _PICTURED_TOKENS)
     text = next(short, None) if config.tensorboard else None
-    return bleu, AttentionImages(text, tokenizer, folder.logs) if text else None
+    return validation, AttentionPictures(text, folder.logs) if text else None
 
 
 def _fit(
     model: Transformer, batches: TokenBatches, recipe: Recipe, steps: range, callbacks: list
 ) -> None:
+    assert model.objective
     progress = Progress(steps.stop)
     callbacks = [progress, *callbacks]
     if not any(getattr(model, name) for name in DROPOUT_OPTIONS):
@@ -170,7 +162,7 @@ def _fit(
     began, tokens = time.perf_counter(), 0.0
     with contextlib.closing(progress):
         for start, stop in itertools.pairwise(edges):
-            model._set_consistency_weight(recipe.consistency_weight_at(start))
+            model.objective.set_consistency_weight(recipe.consistency_weight_at(start))
             for callback in callbacks:
                 callback.step = start  # The optimizer's count lags when float16 skips updates.
             data = (

@@ -2,18 +2,18 @@
 
 import hashlib
 
-from keras_transformer.errors import InputError
-from keras_transformer.evaluation import Evaluation
-from keras_transformer.files import replacing_file
-from keras_transformer.model_folder import MODEL_FILE
+from keras_transformer.models.transformer import Transformer
 from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.folder import TrainingFolder
-from keras_transformer.training.monitors import AttentionImages, Bleu
 from keras_transformer.training.progress import say
 from keras_transformer.training.step_callback import Logs, StepCallback
 from keras_transformer.training.strategy import is_chief, sum_over_workers
-from keras_transformer.transformer import Transformer
-from keras_transformer.translator import Translator
+from keras_transformer.training.validation import AttentionPictures, Validation
+from keras_transformer.translation.evaluation import Evaluation
+from keras_transformer.translation.model_folder import MODEL_FILE
+from keras_transformer.translation.translator import Translator
+from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.settings import write_tokenizer
 
 
 class ModelSelection(StepCallback):
@@ -23,7 +23,7 @@ class ModelSelection(StepCallback):
         folder: Its record keeps the validation scores, so that they outlive an interruption.
         candidate: A translator with a spare model, which receives the weights to judge.
         every: Steps between checkpoints.
-        bleu: Validates; None without validation text.
+        validation: None without validation text.
         pictures: Draws attention at each validation.
         patience: Stop after so many validations without a better one.
     """
@@ -33,15 +33,15 @@ class ModelSelection(StepCallback):
         folder: TrainingFolder,
         candidate: Translator,
         every: int,
-        bleu: Bleu | None,
-        pictures: AttentionImages | None,
+        validation: Validation | None,
+        pictures: AttentionPictures | None,
         patience: int | None,
     ) -> None:
         super().__init__(every)
         self._folder, self._candidate, self._patience = folder, candidate, patience
-        self._bleu, self._pictures = bleu, pictures
-        text = hashlib.sha256(repr(bleu._pairs).encode()).hexdigest() if bleu else None
-        if bleu is None and folder.record["validations"]:
+        self._validation, self._pictures = validation, pictures
+        text = hashlib.sha256(repr(validation.pairs).encode()).hexdigest() if validation else None
+        if validation is None and folder.record["validations"]:
             raise InputError(
                 f"The model in {folder.path} was chosen by validation, and resuming without "
                 "validation text would overwrite it. Give that text again."
@@ -63,8 +63,7 @@ class ModelSelection(StepCallback):
         self.step = step
         if not is_chief():
             return
-        with replacing_file(self._folder.tokenizer) as draft:
-            self._candidate.tokenizer.save(draft)
+        write_tokenizer(self._folder.path, self._candidate.tokenizer)
         self._folder.save_record()
         if step and self.every and step % self.every == 0:
             self._consider(step, model.get_weights())  # A kill may have come before its turn.
@@ -77,11 +76,11 @@ class ModelSelection(StepCallback):
         if self.is_out_of_patience():
             say(f"Stopping early: no better validation in the last {self._patience}.")
         self._consider(self.step or 0, model.get_weights())
-        if self._bleu:
+        if self._validation:
             steps = checkpoints.average(self._candidate.model)
             name = f"the average of steps {', '.join(map(str, steps))}"
             if len(steps) > 1 and name not in self._scores:
-                self._judge(name, self._bleu._evaluate(self._candidate, None))
+                self._judge(name, self._validation.evaluate(self._candidate, None))
         chosen = max(self._scores, key=self._rank, default=f"step {self.step}")
         say(f"The model in {self._folder.path} is {chosen}.")
 
@@ -89,12 +88,12 @@ class ModelSelection(StepCallback):
         if f"step {step}" in self._scores:
             return
         self._candidate.model.set_weights(weights)
-        if self._bleu is None:
+        if self._validation is None:
             self._candidate.save(self._folder.path, overwrite=True)
             return
-        self._judge(f"step {step}", self._bleu._evaluate(self._candidate, step))
+        self._judge(f"step {step}", self._validation.evaluate(self._candidate, step))
         if self._pictures:
-            self._pictures._draw(self._candidate, step)
+            self._pictures.draw(self._candidate, step)
 
     def _act(self, step: int, logs: Logs) -> None:
         if is_chief():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_transformer.backend import BACKEND
-from keras_transformer.errors import InputError
+from keras_transformer_runtime.errors import InputError
 
 if BACKEND == "tensorflow":
     import tensorflow as tf

@@ -7,12 +7,15 @@ from hypothesis import strategies as st
 import keras_transformer as kt
 from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.encoded_pairs import EncodedPairs
+from keras_transformer_runtime.special_ids import SpecialIds
 
 
 def numbered_pairs(lengths):
     """Pair n consists of the token n + 4."""
     lengths = np.array(lengths, "int32")
-    return EncodedPairs(np.repeat(np.arange(len(lengths)) + 4, lengths.sum(1)), lengths, 0, 0, "")
+    return EncodedPairs(
+        np.repeat(np.arange(len(lengths)) + 4, lengths.sum(1)), lengths, SpecialIds(), 0, 0, ""
+    )
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)

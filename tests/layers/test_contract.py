@@ -1,6 +1,7 @@
 """What every layer owes to the Keras models that it is put into."""
 
 import json
+import shutil
 
 import keras
 import numpy as np
@@ -10,6 +11,8 @@ from helpers import assert_close, needs_tensorflow, normal, numpy, randomize, ru
 import keras_transformer as kt
 
 BLOCK = {"intermediate_dim": 12, "num_heads": 2, "dropout": 0.1}
+LLAMA = {"norm": "rms", "gated": True, "use_bias": False, "num_key_value_heads": 1}
+LLAMA |= {"activation": "gelu_tanh", "positions": "rotary", "rotary_pairing": "adjacent"}
 # Name: class, arguments, and how many sequences it takes.
 LAYERS = {
     "attention": (kt.MultiHeadAttention, {"num_heads": 2, "key_dim": 4, "dropout": 0.1}, 2),
@@ -21,6 +24,7 @@ LAYERS = {
     "gpt": (kt.DecoderLayer, BLOCK | {"positions": "rotary"}, 1),
     "blockwise": (kt.EncoderLayer, BLOCK | {"positions": "alibi", "attention_block_size": 3}, 1),
     "xla": (kt.EncoderLayer, BLOCK | {"attention_dropout": 0.1, "use_xla": True}, 1),
+    "llama": (kt.DecoderLayer, BLOCK | LLAMA, 1),
     "windowed": (kt.DecoderLayer, BLOCK | {"attention_window": 2}, 1),
 }
 IDS = np.array([[3, 4, 5, 6, 7], [8, 9, 0, 0, 0]], "int32")
@@ -113,6 +117,33 @@ def test_config_rebuilds_the_layer(name):
     copy.set_weights(randomize(layer).get_weights())
     assert_close(copy(*inputs), layer(*inputs))
     assert copy.compute_output_shape(*[(None, 5, 8)] * sequences) == (None, 5, 8)
+
+
+@every_layer
+def test_summaries_give_shapes(name, capsys):
+    stack = Stack(name)
+    stack(IDS)
+    stack.summary()
+    assert capsys.readouterr().out.count("(2, 5, 8)") == 3
+    functional(name).summary()
+    assert capsys.readouterr().out.count("(None, None, 8)") == 3
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+@every_layer
+def test_plots_give_shapes(name):
+    graph = keras.utils.model_to_dot(functional(name), show_shapes=True)
+    assert graph.to_string().count("Output shape: <b>(None, None, 8)") == 3
+
+
+@every_layer
+def test_a_layer_made_frozen_is_frozen_throughout(name):
+    kind, arguments, sequences = LAYERS[name]
+    inputs = keras.Input((5, 8))
+    model = keras.Model(inputs, kind(**arguments, trainable=False)(*[inputs] * sequences))
+    assert not model.trainable_weights
+    model.trainable = True
+    assert len(model.trainable_weights) == len(model.weights)
 
 
 def test_keras_files_load_in_a_new_process(tmp_path):

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import paper
 import pytest
-from helpers import assert_close, gradients, length_mask, normal, randomize
+from helpers import assert_close, gradients, length_mask, normal, numpy, randomize
 
 import keras_transformer as kt
 
@@ -69,6 +69,26 @@ def test_decoder_layer_masks_source_and_target_separately(normalize_first, use_x
         weights, x, memory, real[:, None], real_memory[:, None], normalize_first
     )
     assert_close(layer(x, memory, real, real_memory), expected)
+
+
+def test_decoder_layer_applies_each_attention_mask_to_its_own_attention():
+    x, memory, layer = normal(2, 4, 8), normal(2, 4, 8, seed=1), kt.DecoderLayer(12, 2)
+    own, cross = ((normal(2, 4, 4, seed=n) > 0) | (np.arange(4) == 0) for n in (2, 3))
+    layer(x, memory)
+    weights = iter(randomize(layer).get_weights())
+    assert_close(
+        layer(x, memory, decoder_attention_mask=own, encoder_attention_mask=cross),
+        paper.decoder_layer(weights, x, memory, own, cross, False),
+    )
+
+
+@both_norms
+def test_only_post_norm_starts_with_small_output_kernels(normalize_first):
+    layer = kt.DecoderLayer(256, 4, normalize_first=normalize_first)
+    layer.build((None, None, 256), (None, None, 256))
+    for sublayer in (layer.self_attention, layer.cross_attention, layer.feed_forward):
+        deviation = numpy(sublayer.output_dense.kernel).std() / np.sqrt(2 / 512)
+        assert deviation == pytest.approx(1 if normalize_first else 0.1, rel=0.02)
 
 
 def test_decoder_layer_without_an_encoder_is_a_gpt_block():

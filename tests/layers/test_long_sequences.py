@@ -8,8 +8,7 @@ import pytest
 from helpers import assert_close, gradients, length_mask, needs_tensorflow, normal, numpy, randomize
 
 import keras_transformer as kt
-from keras_transformer.layers.attention import DistanceRules
-from keras_transformer.layers.blockwise_attention import attend_blockwise
+from keras_transformer.layers.attention.blockwise import Blockwise
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -60,7 +59,7 @@ def test_the_backward_pass_draws_the_same_dropout_masks():
 
     def call(*inputs):
         inputs = [keras.ops.array(x) if isinstance(x, np.ndarray) else x for x in inputs]
-        return attend_blockwise(*inputs, [], DistanceRules(), 3, 0.4, seed)
+        return Blockwise(3).attend(*inputs, kt.attention.Context(dropout=0.4, seed=seed))
 
     def value(step):
         moved = [x + step * normal(*x.shape, seed=7) for x in inputs]

@@ -100,6 +100,17 @@ def built(layer, *inputs):
             lambda: kt.DecoderLayer(8, 2)(X, X[:, :3], None, np.ones((2, 5), bool)),
             "`encoder_padding_mask`",
         ),
+        (
+            lambda: kt.EncoderLayer(8, 2)(X, length_mask([5, 2], 5) * 10000 - 10000),
+            "boolean.*-10000",
+        ),
+        (
+            lambda: kt.EncoderLayer(8, 2)(X, attention_bias=np.ones((5, 5), bool)),
+            "must hold numbers",
+        ),
+        (lambda: kt.EncoderLayer(8, 2)(X, position_ids=np.ones((2, 4), int)), "`position_ids`"),
+        (lambda: kt.FeedForward(8, activation="glu"), "`gated=True`"),
+        (lambda: kt.MultiHeadAttention(4, 2, num_key_value_heads=3), "must divide 4 heads"),
         (lambda: built(kt.DecoderLayer(8, 2), X)(X, X), "built without"),
         (lambda: built(kt.DecoderLayer(8, 2), X, X)(X), "built with one"),
         (

@@ -14,7 +14,8 @@ def test_rotary_is_multiplication_by_a_unit_complex_number():
         1j * positions[:, None] / 10000 ** (np.arange(4) / 4)
     )
     assert_close(
-        rotate(ops.array(x), ops.array(positions)), np.concatenate([turned.real, turned.imag], -1)
+        rotate(ops.array(x), ops.array(positions[None]), 10000, "halves"),
+        np.concatenate([turned.real, turned.imag], -1),
     )
 
 

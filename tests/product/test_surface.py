@@ -7,13 +7,14 @@ import re
 from pathlib import Path
 
 import pytest
+import tyro
 from helpers import ROOT
 
 import keras_transformer as kt
-from keras_transformer import cli
+from keras_transformer.cli.commands import COMMANDS
 from keras_transformer.decoding.step import SearchResult
-from keras_transformer.evaluation import Evaluation
-from keras_transformer.translator import AttentionMaps, Hypothesis
+from keras_transformer.translation.evaluation import Evaluation
+from keras_transformer.translation.translator import AttentionMaps, Hypothesis
 
 RECORD = Path(__file__).with_name("surface.txt")
 RESULT_TYPES = (AttentionMaps, Evaluation, Hypothesis, SearchResult)
@@ -48,17 +49,19 @@ def members(name, value):
 
 def flags(command):
     with contextlib.redirect_stdout(io.StringIO()) as text, pytest.raises(SystemExit):
-        cli.tyro.extras.subcommand_cli_from_dict(cli.COMMANDS, args=[command, "--help"])
+        tyro.extras.subcommand_cli_from_dict(COMMANDS, args=[command, "--help"])
     for line in re.findall(r"^\W? (--\w[\w-]*(?:, --[\w-]+)*)", text.getvalue(), re.M):
         yield from (f"keras-transformer {command} {flag}" for flag in line.split(", "))
 
 
 def surface():
-    values = {name: getattr(kt, name) for name in kt.__all__ if name != "callbacks"}
-    values |= {f"callbacks.{name}": getattr(kt.callbacks, name) for name in kt.callbacks.__all__}
+    values = {name: getattr(kt, name) for name in kt.__all__}
+    for space in ("attention", "callbacks"):
+        module = values.pop(space)
+        values |= {f"{space}.{name}": getattr(module, name) for name in module.__all__}
     values |= {kind.__name__: kind for kind in RESULT_TYPES}
     lines = {line for name, value in values.items() for line in members(name, value)}
-    return lines | {line for command in cli.COMMANDS for line in flags(command)}
+    return lines | {line for command in COMMANDS for line in flags(command)}
 
 
 def test_nothing_public_disappears_or_appears_by_accident():
@@ -67,8 +70,10 @@ def test_nothing_public_disappears_or_appears_by_accident():
     assert not sorted(found - recorded), f"Make these private, or add them to {RECORD.name}."
 
 
-def test_the_reference_page_names_everything():
-    page = (ROOT / "docs/reference.md").read_text()
-    names = [line for line in RECORD.read_text().splitlines() if "(" not in line]
-    words = {re.split(r"[. ]", name)[-1] for name in names}
-    assert not sorted(word for word in words if not re.search(rf"{word}(?![\w-])", page))
+def test_the_reference_page_names_every_name_argument_and_flag_as_code():
+    code = " ".join(re.findall("`([^`]+)`", (ROOT / "docs/reference.md").read_text()))
+    # `TrainingConfig` has the flags' names, and Keras fills in these masks.
+    skipped = re.compile(r"TrainingConfig\(|\*\*|\((inputs|\w+_sequence)_mask=|--no-")
+    lines = [line for line in RECORD.read_text().splitlines() if not skipped.search(line)]
+    words = {re.search(r"([\w-]+)(=.*|\).*)?$", line)[1] for line in lines}
+    assert not sorted(words - set(re.findall(r"[\w-]+", code)))

@@ -8,9 +8,7 @@ if __name__ == "__main__":
 
 import keras
 import numpy as np
-from helpers import numpy, small_model, token_batch
-
-import keras_transformer as kt
+from helpers import numpy, small_language_model, small_model, token_batch
 
 
 @functools.cache
@@ -32,17 +30,9 @@ def results():
             found[f"{options} logs"] = model.fit(x, y, verbose=0).history, model.test_on_batch(x, y)
             found[f"{options} weights"] = model.get_weights()
 
-    def step(token_ids, cache, index):
-        states = model._embed(token_ids, None)
-        return model._logits(states + cache), cache + states[:, -1:]
-
-    for search, options in (
-        (kt.greedy_search, {}),
-        (kt.beam_search, {}),
-        (kt.sample, {"top_k": 1}),
-    ):
-        cache = keras.ops.zeros((3, 1, 16))
-        found[search.__name__] = search(step, y[:, :1], cache, max_new_tokens=3, **options)
+    language_model = small_language_model(positions="rotary", norm="rms", num_key_value_heads=1)
+    for options in ({}, {"num_beams": 2, "no_repeat_ngram_size": 2}, {"top_k": 1}):
+        found[f"generate {options}"] = language_model.generate(y, max_new_tokens=3, **options)
     return {
         f"{name} {index}": array
         for name, nest in numpy(found).items()

@@ -4,14 +4,15 @@ import sys
 
 import keras
 import numpy as np
-from helpers import small_model, token_batch
+from helpers import small_language_model, small_model, token_batch
 
 
-def one_sgd_step(strategy, rows, clip_norm, **options):
+def one_sgd_step(strategy, rows, clip_norm, language_model=False, **options):
     """The losses of `fit` and `evaluate`, then the weights."""
     x, y = keras.tree.map_structure(lambda ids: ids[:rows], token_batch(target_lengths=(9, 8, 1)))
+    x = x["decoder_token_ids"] if language_model else x
     with strategy.scope():
-        model = small_model()
+        model = small_language_model() if language_model else small_model()
         model.compile(keras.optimizers.SGD(1.0, global_clipnorm=clip_norm), **options)
     history = model.fit(x, y, shuffle=False, verbose=0).history
     after = model.evaluate(x, y, verbose=0, return_dict=True)

@@ -10,9 +10,10 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import ROOT, SMALL_RUN, assert_close, needs_tensorflow, run, small_model
+from helpers import ROOT, SMALL_RUN, assert_close, needs_tensorflow, run, small_model, token_batch
 
 import keras_transformer as kt
+from keras_transformer.optimization import objective
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.progress import Progress
 from keras_transformer.training.selection import ModelSelection
@@ -82,11 +83,16 @@ def test_the_consistency_loss_begins_at_its_step(train, unbroken, tmp_path):
     assert np.array_equal(*tables[4]) and not np.array_equal(*tables[8])
 
 
-def test_a_model_without_dropout_is_spared_the_second_pass(train, tmp_path, monkeypatch):
-    weights = []
-    monkeypatch.setattr(kt.Transformer, "_set_consistency_weight", weights.append)
-    train(tmp_path, dropout=0.0, consistency_weight=1.0, consistency_start=1, steps=2)
-    assert weights == [0.0]
+@pytest.mark.parametrize(("dropout", "passes"), [(0.0, {False}), (0.1, {True})])
+def test_only_a_model_with_dropout_takes_a_second_pass(
+    dropout, passes, train, tmp_path, monkeypatch
+):
+    paired, losses = set(), objective.fused_token_losses
+    monkeypatch.setattr(
+        objective, "fused_token_losses", lambda *given: paired.add(given[-1]) or losses(*given)
+    )
+    train(tmp_path, dropout=dropout, consistency_weight=1.0, steps=1)
+    assert paired == passes
 
 
 def test_a_signal_just_before_the_consistency_loss_begins_is_not_lost(train, tmp_path, monkeypatch):
@@ -97,7 +103,7 @@ def test_a_signal_just_before_the_consistency_loss_begins_is_not_lost(train, tmp
 
 def test_running_out_of_memory_names_the_remedy(train, copy, monkeypatch):
     monkeypatch.setattr(kt.Transformer, "fit", lambda *_, **__: np.empty(2**55))
-    with pytest.raises(kt.TrainingError, match="--accumulation-steps.*step 10 is kept"):
+    with pytest.raises(kt.TrainingError, match="`accumulation_steps`.*step 10 is kept"):
         train(copy, steps=12)
 
 
@@ -140,9 +146,10 @@ def test_a_nan_loss_keeps_the_last_checkpoint_and_model(train, unbroken, copy):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"hidden_dim": 32}, "--hidden-dim was 16 and is now 32"),
-        ({"num_heads": 4}, "--num-heads was 2 and is now 4"),
-        ({"seed": 1}, "--seed was 0 and is now 1"),
+        ({"hidden_dim": 32}, "`hidden_dim` was 16 and is now 32"),
+        ({"num_heads": 4}, "`num_heads` was 2 and is now 4"),
+        ({"rotary_base": 50}, "`rotary_base` was 10000 and is now 50"),
+        ({"seed": 1}, "`seed` was 0 and is now 1"),
         ({"vocabulary_size": 390}, "vocabulary size was 400 and is now 390"),
     ],
 )
@@ -211,3 +218,33 @@ def test_sigkill_at_random_moments_changes_nothing(tmp_path):
         ]
     )
     assert f"Identical after {kills} kills" in result.stdout
+
+
+def regression():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", steps_per_execution=4)
+    return model, np.ones((7, 1))
+
+
+def test_a_short_last_execution_counts_its_own_steps(tmp_path):
+    model, data = regression()
+    callbacks = [kt.callbacks.Checkpoints(tmp_path, every=100)]
+    model.fit(data, data, batch_size=1, epochs=2, callbacks=callbacks, verbose=0)
+    assert kt.callbacks.Checkpoints(tmp_path).restore(regression()[0]) == 14
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_ctrl_c_works_after_fit_has_failed(is_ours, tmp_path):
+    model, data = regression()
+    x = y = data
+    if is_ours:
+        model, (x, y) = small_model(), token_batch()
+        model.compile()
+    handler = signal.getsignal(signal.SIGINT)
+    failure = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.fit(x, y, callbacks=[kt.callbacks.Checkpoints(tmp_path), failure], verbose=0)
+    assert (signal.getsignal(signal.SIGINT) == handler) == is_ours
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    assert signal.getsignal(signal.SIGINT) == handler

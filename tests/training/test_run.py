@@ -23,8 +23,8 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 import keras_transformer as kt
 from keras_transformer import cli
-from keras_transformer.evaluation import Evaluation
 from keras_transformer.training.event_log import EventLog
+from keras_transformer.translation.evaluation import Evaluation
 
 
 def events(folder):
@@ -129,7 +129,7 @@ def test_init_from_continues_a_model_on_new_text(trained, translator, tmp_path):
     assert tuned.score(*pair) > translator.score(*pair)
     assert_close(tuned.model.get_weights(), translator.model.get_weights(), 0.01)
     with pytest.raises(
-        kt.InputError, match="--hidden-dim is 64, but the model of --init-from has 32"
+        kt.InputError, match="`hidden_dim` is 64, but the model of `init_from` has 32"
     ):
         kt.train(kt.TrainingConfig(output=tmp_path / "wider", hidden_dim=64, **options))
 
@@ -138,7 +138,7 @@ def test_options_are_checked_against_the_preset_of_init_from(corpus, tokenizer, 
     parent = kt.Transformer.from_preset("base", tokenizer.vocabulary_size, **SMALL_MODEL)
     kt.Translator(parent, tokenizer).save(tmp_path / "base")
     options = {"init_from": tmp_path / "base", "consistency_start": 5, "steps": 1}
-    with pytest.raises(kt.InputError, match="needs a --consistency-weight"):
+    with pytest.raises(kt.InputError, match="needs a `consistency_weight`"):
         kt.train(kt.TrainingConfig(output=tmp_path / "tuned", **corpus, **options))
 
 
@@ -192,3 +192,12 @@ def test_the_documented_paper_recipes_run(index, width, dropout, corpus, tmp_pat
     rate = events(tmp_path / "logs/train").Scalars("learning_rate")[0].value
     assert rate == pytest.approx(paper.learning_rate(3, width, 4000), rel=1e-4)
     shutil.rmtree(tmp_path)  # Gigabytes
+
+
+def test_init_from_takes_another_preset_and_block_size(trained, corpus, tmp_path):
+    options = {"preset": "base", "attention_block_size": 4, "steps": 1, "batch_tokens": 50}
+    files = {"source": corpus["source"], "target": corpus["target"], "tensorboard": False}
+    model = kt.train(
+        kt.TrainingConfig(output=tmp_path, init_from=trained, **files, **options)
+    ).model
+    assert (model.recipe, model.attention_block_size) == ("base", 4)

@@ -23,8 +23,9 @@ from helpers import (
 from programs.one_sgd_step import one_sgd_step
 
 import keras_transformer as kt
-from keras_transformer.backend import xla_function
+from keras_transformer.backend.compiling import xla_function
 from keras_transformer.layers.dropout import ReplicaDropout
+from keras_transformer.models.presets import Recipe
 from keras_transformer.training import run as training_run
 from keras_transformer.training.strategy import choose_devices
 
@@ -56,6 +57,11 @@ def test_two_replicas_equal_one_device(strategy, rows, clip_norm, options):
     assert_close(one_sgd_step(strategy, rows, clip_norm, **options), expected)
 
 
+def test_two_replicas_train_a_language_model_as_one_device_does(strategy):
+    expected = one_sgd_step(tf.distribute.get_strategy(), 3, None, language_model=True)
+    assert_close(one_sgd_step(strategy, 3, None, language_model=True), expected)
+
+
 COMBINATIONS = [
     pytest.param(*each, marks=[] if each == ("mixed_float16", True, True) else [pytest.mark.slow])
     for each in itertools.product(
@@ -69,9 +75,7 @@ def test_half_precision_xla_and_accumulation_train_together(strategy, dtype, use
     x, y = token_batch()
     with strategy.scope():
         model = small_model(dtype=dtype, use_xla=use_xla, dropout=0.01)
-        optimizer = kt.presets.Recipe(warmup_steps=0, learning_rate=0.01).optimizer(
-            16, clip_norm=1.0
-        )
+        optimizer = Recipe(warmup_steps=0, learning_rate=0.01).optimizer(16, clip_norm=1.0)
         model.compile(optimizer, accumulation_steps=1 + accumulate)
     losses = model.fit(x, y, epochs=4, verbose=0).history["loss"]
     assert losses[-1] < losses[0]

@@ -1,0 +1,14 @@
+"""What `keras.ops` cannot say: every backend branch of the layers and the search is here."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import keras
+
+Tensor: TypeAlias = Any
+Shape: TypeAlias = Sequence[int | None]
+
+BACKEND: str = keras.backend.backend()
+
+# The axis along which decoding caches grow: (batch, heads, positions, size).
+GROWING_AXIS = 2

@@ -1,0 +1,85 @@
+"""Turning functions of tensors into graphs and XLA programs."""
+
+import contextlib
+import contextvars
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import keras
+
+from keras_transformer.backend import BACKEND, Tensor
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+elif BACKEND == "jax":
+    import jax
+else:
+    import torch
+
+_inside_xla = contextvars.ContextVar("inside_xla", default=False)
+
+
+def xla_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a function of tensors, once for each set of shapes. PyTorch has no XLA."""
+    if BACKEND == "tensorflow":
+        return _tensorflow_xla_function(function)
+    return jax.jit(function) if BACKEND == "jax" else function
+
+
+def _tensorflow_xla_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside another such function it is inlined: XLA fails on nested gradients in a loop."""
+
+    @tf.function(jit_compile=True, autograph=False)
+    def compiled(*arguments: Any) -> Any:
+        token = _inside_xla.set(True)
+        try:
+            return function(*arguments)
+        finally:
+            _inside_xla.reset(token)
+
+    return lambda *arguments: (function if _inside_xla.get() else compiled)(*arguments)
+
+
+def no_gradients() -> contextlib.AbstractContextManager:
+    """PyTorch alone records operations unasked."""
+    return torch.no_grad() if BACKEND == "torch" else contextlib.nullcontext()
+
+
+class Programs:
+    """Compiled functions of a model, which always run on its current weights."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
+        self._weights: list[keras.Variable] = []
+        self._programs: dict[Hashable, Callable[..., Any]] = {}
+
+    def get(
+        self, key: Hashable, function: Callable[..., Any], dtypes: Sequence[str], xla: bool
+    ) -> Callable[..., Any]:
+        """A function of matrices with these dtypes, compiled once for each key."""
+        weights = self._model.weights
+        if len(weights) != len(self._weights) or any(map(operator.is_not, weights, self._weights)):
+            self._weights, self._programs = weights, {}  # `quantize` and LoRA bring new ones.
+        if key not in self._programs:
+            self._programs[key] = _compiled(function, weights, dtypes, xla)
+        return self._programs[key]
+
+
+def _compiled(
+    function: Callable[..., Any], weights: list[keras.Variable], dtypes: Sequence[str], xla: bool
+) -> Callable[..., Any]:
+    if BACKEND == "torch":
+        return torch.no_grad()(lambda *arrays: function(*map(keras.ops.convert_to_tensor, arrays)))
+    if BACKEND == "tensorflow":
+        if xla:
+            return xla_function(function)
+        signature = [tf.TensorSpec([None, None], dtype) for dtype in dtypes]
+        return tf.function(lambda *arrays: function(*arrays), signature, autograph=False)
+
+    @jax.jit  # It would otherwise compile the weights of the first call in as constants.
+    def pure(values: list[Tensor], *arrays: Tensor) -> Any:
+        with keras.StatelessScope(state_mapping=list(zip(weights, values, strict=True))):
+            return function(*arrays)
+
+    return lambda *arrays: pure([weight.value for weight in weights], *arrays)

@@ -1,0 +1,59 @@
+"""From a layer's arguments to its method, and the call of that method."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from keras import ops
+
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.compiling import xla_function
+from keras_transformer.layers.attention.blockwise import Blockwise
+from keras_transformer.layers.attention.dense import Dense
+from keras_transformer.layers.attention.heads import for_each_head
+from keras_transformer.layers.attention.method import FEATURES, AttentionMethod, Context
+from keras_transformer_runtime.errors import InputError, check_at_least
+
+_WINDOW_BLOCK_SIZE = 64
+
+
+def chosen_method(
+    method: AttentionMethod | None, block_size: int | None, window: int | None
+) -> AttentionMethod:
+    check_at_least(1, attention_block_size=block_size, attention_window=window)
+    if method and window:
+        raise InputError("Give `attention_method` or `attention_window`, not both.")
+    if not method and (block_size or window):
+        return Blockwise(block_size or _WINDOW_BLOCK_SIZE, window)
+    return method or Dense()
+
+
+def run_method(
+    method: AttentionMethod, query: Tensor, key: Tensor, value: Tensor, context: Context, xla: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The (batch, heads, queries, size) outputs, and the weights if the context asks for them."""
+    fields = context._asdict()
+    for feature in FEATURES:
+        asked = fields.get(feature)
+        if ops.is_tensor(asked) or asked:
+            method.require(feature)
+    key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
+    if not xla:
+        return _run(method, query, key, value, context)
+    flags = {name: each for name, each in fields.items() if isinstance(each, bool | int | float)}
+    tensors = {name: each for name, each in fields.items() if name not in flags}
+    return _compiled(method, **flags)(query, key, value, tensors)
+
+
+def _run(method: Any, query: Tensor, key: Tensor, value: Tensor, context: Context) -> tuple:
+    if context.return_attention_scores:
+        return method.attend_with_scores(query, key, value, context)
+    return method.attend(query, key, value, context), None
+
+
+@functools.cache  # Layers with the same settings share their compiled programs.
+def _compiled(method: AttentionMethod, **flags: Any) -> Callable[..., tuple]:
+    def run(query: Tensor, key: Tensor, value: Tensor, tensors: dict[str, Any]) -> tuple:
+        return _run(method, query, key, value, Context(**flags, **tensors))
+
+    return xla_function(run)

@@ -1,0 +1,40 @@
+"""The paper's way to attend: every query meets every key."""
+
+from keras import ops
+
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.gradients import softmax_product
+from keras_transformer.backend.tensors import indices
+from keras_transformer.layers.attention.attention import attend, attention_scores
+from keras_transformer.layers.attention.method import (
+    FEATURES,
+    AttentionMethod,
+    Context,
+    dense_mask_and_bias,
+)
+from keras_transformer.layers.masks import all_of, zero_without_keys
+
+
+class Dense(AttentionMethod):
+    supports = tuple(FEATURES)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        mask, bias = self._mask_and_bias(query, key, context)
+        # The written-out gradient knows nothing of dropout, or of one memory for all rows.
+        if context.training and context.seed is None and value.shape[0] == query.shape[0]:
+            outputs = softmax_product(attention_scores(query, key, mask, bias), value)
+            return zero_without_keys(outputs, mask)
+        return attend(query, key, value, mask, bias, context.dropout, context.seed)[0]
+
+    def attend_with_scores(
+        self, query: Tensor, key: Tensor, value: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor]:
+        """Also the (batch, heads, queries, keys) weights."""
+        mask, bias = self._mask_and_bias(query, key, context)
+        outputs, weights = attend(query, key, value, mask, bias, context.dropout, context.seed)
+        return outputs, zero_without_keys(weights, mask)
+
+    def _mask_and_bias(self, query: Tensor, key: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        mask, bias = dense_mask_and_bias(query, key, context)
+        near = self.reaches(indices(ops.shape(query)[2]), indices(ops.shape(key)[2]))
+        return all_of(mask, near), bias

@@ -1,0 +1,1 @@
+"""The three models, and the embedding, stack and output head that they share."""

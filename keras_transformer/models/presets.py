@@ -1,0 +1,90 @@
+"""Named model shapes, each with the way to train it."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from keras_transformer.optimization.adam import FusedAdam
+from keras_transformer.optimization.schedule import TransformerSchedule
+from keras_transformer_runtime.errors import check_choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How to train and search. The defaults are the paper's; `TrainingConfig` explains each."""
+
+    vocabulary_size: int = 37_000
+    batch_tokens: int = 25_000
+    steps: int = 100_000
+    warmup_steps: int = 4_000
+    learning_rate: float | None = None
+    cooldown: float = 0.0
+    label_smoothing: float = 0.1
+    consistency_weight: float = 0.0
+    consistency_start: int = 0
+    checkpoint_every: int = 1_500  # The paper's 10 minutes, at its 0.4 seconds a step.
+    average_last: int = 5
+    num_beams: int = 4
+    length_penalty: float = 0.6
+
+    def consistency_weight_at(self, step: int) -> float:
+        return self.consistency_weight if step >= self.consistency_start else 0.0
+
+    def optimizer(
+        self, hidden_dim: int, total_steps: int | None = None, clip_norm: float | None = None
+    ) -> keras.optimizers.Optimizer:
+        """The paper's Adam. The rate cools down only if the length of the run is known."""
+        papers_peak = (hidden_dim * (self.warmup_steps or Recipe.warmup_steps)) ** -0.5
+        schedule = TransformerSchedule(
+            hidden_dim,
+            self.warmup_steps,
+            peak_learning_rate=self.learning_rate or papers_peak,
+            total_steps=total_steps,
+            cooldown_steps=round(self.cooldown * max((total_steps or 0) - self.warmup_steps, 0)),
+        )
+        return FusedAdam(schedule, beta_1=0.9, beta_2=0.98, epsilon=1e-9, global_clipnorm=clip_norm)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    model: dict[str, Any]
+    recipe: Recipe
+
+
+PRESETS = {
+    "tiny": Preset(
+        {
+            "num_layers": 4,
+            "num_heads": 4,
+            "hidden_dim": 128,
+            "intermediate_dim": 256,
+            "dropout": 0.25,
+            "normalize_first": True,
+        },
+        Recipe(
+            vocabulary_size=6_000,
+            batch_tokens=2_400,
+            steps=14_000,
+            warmup_steps=800,
+            learning_rate=0.004,
+            cooldown=0.3,
+            consistency_weight=1.0,
+            consistency_start=7_200,
+            checkpoint_every=400,
+            average_last=10,
+            num_beams=5,
+            length_penalty=1.5,
+        ),
+    ),
+    "base": Preset({}, Recipe()),
+    "big": Preset(
+        {"num_heads": 16, "hidden_dim": 1024, "intermediate_dim": 4096, "dropout": 0.3},
+        Recipe(steps=300_000, checkpoint_every=600, average_last=20),
+    ),
+}
+
+
+def preset_named(name: str) -> Preset:
+    check_choice("preset", name, PRESETS)
+    return PRESETS[name]

@@ -1,0 +1,89 @@
+"""Which training options go together, and what they make of the preset."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+from keras_transformer.models.presets import Recipe, preset_named
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.training.config import TrainingConfig
+from keras_transformer_runtime.errors import (
+    InputError,
+    check_at_least,
+    check_choice,
+    check_number,
+    check_positive,
+)
+from keras_transformer_runtime.options import names_of
+from keras_transformer_runtime.search_options import SearchOptions
+
+DEFAULT_PRESET = "tiny"
+PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
+DROPOUT_OPTIONS = ("dropout", "attention_dropout", "activation_dropout")
+# A training option with the name of a model's argument is that argument, but for these three.
+_MODEL_OPTIONS = [
+    name
+    for name in names_of(TrainingConfig)
+    if name in inspect.signature(Transformer).parameters
+    and name not in ("vocabulary_size", "max_length", "use_xla")
+]
+
+
+def check_config(config: TrainingConfig) -> None:
+    _check_sources(config)
+    if config.steps is not None and config.epochs is not None:
+        raise InputError("Give `steps` or `epochs`, not both.")
+    check_choice("precision", config.precision, PRECISIONS)
+    check_at_least(1, steps=config.steps, epochs=config.epochs, patience=config.patience)
+    check_at_least(
+        1, accumulation_steps=config.accumulation_steps, average_last=config.average_last
+    )
+    check_at_least(
+        1, checkpoint_every=config.checkpoint_every, vocabulary_size=config.vocabulary_size
+    )
+    check_at_least(2, batch_tokens=config.batch_tokens, max_length=config.max_length)
+    check_at_least(0, warmup_steps=config.warmup_steps, consistency_start=config.consistency_start)
+    check_number(0, below=2**32, seed=config.seed)
+    check_number(0, below=1, label_smoothing=config.label_smoothing)
+    check_number(0, consistency_weight=config.consistency_weight)
+    check_positive(learning_rate=config.learning_rate, clip_norm=config.clip_norm)
+    if config.cooldown != 1:
+        check_number(0, below=1, cooldown=config.cooldown)
+    recipe = recipe_of(config)
+    SearchOptions().overridden(num_beams=recipe.num_beams, length_penalty=recipe.length_penalty)
+    if config.consistency_start and not recipe.consistency_weight:
+        raise InputError("`consistency_start` needs a `consistency_weight` above 0.")
+
+
+def _check_sources(config: TrainingConfig) -> None:
+    for first, second in (
+        ("source", "target"),
+        ("valid_source", "valid_target"),
+        ("tfds", "languages"),
+    ):
+        if (getattr(config, first) is None) != (getattr(config, second) is None):
+            raise InputError(f"`{first}` and `{second}` must be given together.")
+    if sum(each is not None for each in (config.source, config.table, config.tfds)) != 1:
+        raise InputError("Give the text in one way: `source` and `target`, `table`, or `tfds`.")
+    if config.valid_source and config.valid_table:
+        raise InputError("Give `valid_source` and `valid_target`, or `valid_table`, not both.")
+    if config.patience and not (config.valid_source or config.valid_table or config.tfds):
+        raise InputError("`patience` needs validation text.")
+    if config.tokenizer and config.init_from:
+        raise InputError("`init_from` brings its own tokenizer: leave `tokenizer` out.")
+
+
+def given(config: TrainingConfig, names: Any) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in names if getattr(config, name) is not None}
+
+
+def recipe_of(config: TrainingConfig) -> Recipe:
+    changes = given(config, names_of(Recipe))
+    if config.consistency_weight is not None:  # The preset's start could lie beyond this run.
+        changes.setdefault("consistency_start", 0)
+    return dataclasses.replace(preset_named(config.preset or DEFAULT_PRESET).recipe, **changes)
+
+
+def model_overrides(config: TrainingConfig) -> dict[str, Any]:
+    overrides = given(config, _MODEL_OPTIONS)
+    return overrides | ({"positions": None} if config.positions == "none" else {})

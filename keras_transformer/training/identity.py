@@ -1,0 +1,48 @@
+"""What fixes the variables that a checkpoint holds, and which batch belongs to a step."""
+
+import inspect
+import re
+from typing import Any
+
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.training.config import TrainingConfig
+from keras_transformer.training.config_rules import DROPOUT_OPTIONS, recipe_of
+
+# Arguments that a resumed run may change, or that other facts cover.
+_FREE = """
+    vocabulary_size use_xla attention_block_size max_length recipe kwargs
+    pad_token_id start_token_id end_token_id
+""".split()
+
+
+def run_facts(config: TrainingConfig, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Each fact under the words by which an error names it."""
+    return _model_facts(arguments) | {
+        "`preset`": arguments["recipe"],
+        "`seed`": config.seed,
+        "`batch_tokens`": recipe_of(config).batch_tokens,
+        "`precision=mixed_float16`": config.precision == "mixed_float16",
+    }
+
+
+def from_version_1(facts: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 named facts by flag, and knew fewer arguments: the others had their defaults."""
+
+    def argument(flag: re.Match[str]) -> str:
+        return f"`{flag[1].replace('-', '_')}{'=mixed_float16' if flag[2] else ''}`"
+
+    renamed = {re.sub(r"--(\S+)( mixed_float16)?", argument, name): facts[name] for name in facts}
+    defaults = {
+        name: each.default for name, each in inspect.signature(Transformer).parameters.items()
+    }
+    return _model_facts(defaults) | renamed
+
+
+def _model_facts(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {
+        f"`{name}` above 0" if name in DROPOUT_OPTIONS else f"`{name}`": (
+            value > 0 if name in DROPOUT_OPTIONS else value
+        )
+        for name, value in arguments.items()
+        if name not in _FREE
+    }

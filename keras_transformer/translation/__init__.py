@@ -1,0 +1,1 @@
+"""From text to text: the translator, its folder, its scores and its pictures."""

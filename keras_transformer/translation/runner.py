@@ -1,0 +1,114 @@
+"""Running a model over many rows of ids: batched by length, in compiled functions."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_transformer.backend import BACKEND, Tensor
+from keras_transformer.backend.compiling import Programs
+from keras_transformer.backend.hardware import MOST_LANES, core_count, has_gpu, lane_count
+from keras_transformer.data.batches import bucket_length, cut_by_budget, padded, teacher_forcing
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.optimization.loss import smoothed_cross_entropy
+from keras_transformer_runtime.search_options import SearchOptions
+from keras_transformer_runtime.vocabulary import Vocabulary, suppressed_ids
+
+Rows = Sequence[Sequence[int]]
+
+# The source tokens of a batch, times its beams.
+SEARCH_BUDGET = 4096
+_SCORING_BUDGET = 2048
+
+
+class Runner:
+    """Searches and scores with a model's current weights."""
+
+    def __init__(self, model: Transformer, vocabulary: Vocabulary) -> None:
+        self._model, self._ids = model, vocabulary.special_ids
+        self._suppressed = suppressed_ids(vocabulary)
+        self._fixed_shapes = BACKEND == "jax" or (model.use_xla and has_gpu())
+        self._programs = Programs(model)
+
+    def search(
+        self, sources: Rows, prefixes: Rows, options: SearchOptions
+    ) -> list[list[tuple[list[int], float]]]:
+        """For each source, with its forced prefix: the (ids, score) of its beams, best first."""
+        sides = [sources, prefixes] if any(prefixes) else [sources]
+        options = dataclasses.replace(options, target_prefix="")
+
+        def search(source_ids: Tensor, prefix_ids: Tensor | None = None) -> Any:
+            return self._model.search(
+                source_ids,
+                prefix_token_ids=prefix_ids,
+                suppressed_token_ids=self._suppressed,
+                fixed_shapes=self._fixed_shapes,
+                **options.on_token_ids(),
+            )
+
+        program, found = self._program((options, len(sides)), search, len(sides)), {}
+
+        def search_batch(indices: np.ndarray, shape: tuple[int, int]) -> None:
+            arrays = [padded([side[i] for i in indices], self._ids, shape) for side in sides]
+            for prefix_ids in arrays[1:]:
+                prefix_ids[prefix_ids == self._ids.end] = self._ids.pad
+            for index, token_ids, scores in zip(indices, *program(*arrays), strict=False):
+                found[index] = list(zip(token_ids.tolist(), scores.tolist(), strict=True))
+
+        self._map_batches(search_batch, sides, SEARCH_BUDGET // options.num_beams)
+        return [found[index] for index in range(len(sources))]
+
+    def log_probabilities(self, sources: Rows, targets: Rows) -> np.ndarray:
+        """log p(target and end token | source) for each pair."""
+        program, totals = self._program("score", self._log_probabilities, 3), np.zeros(len(sources))
+
+        def score_batch(indices: np.ndarray, shape: tuple[int, int]) -> None:
+            sides = (
+                padded([side[i] for i in indices], self._ids, shape) for side in (sources, targets)
+            )
+            inputs, labels = teacher_forcing(next(sides), next(sides), self._ids)
+            totals[indices] = program(*inputs.values(), labels)[: len(indices)]
+
+        self._map_batches(score_batch, [sources, targets], _SCORING_BUDGET)
+        return totals
+
+    def _log_probabilities(self, source_ids: Tensor, late_ids: Tensor, labels: Tensor) -> Tensor:
+        logits = self._model({"encoder_token_ids": source_ids, "decoder_token_ids": late_ids})
+        losses = smoothed_cross_entropy(logits, labels, smoothing=0.0)
+        return -ops.sum(ops.where(ops.equal(labels, self._ids.pad), 0.0, losses), axis=1)
+
+    def _map_batches(self, work: Callable[..., None], sides: list[Rows], budget: int) -> None:
+        """`work(indices, shape)` for each batch. In TensorFlow on a CPU, each core takes one."""
+        lengths = [max(map(len, rows)) for rows in zip(*sides, strict=True)]
+        rows_a_lane = -(-len(lengths) // lane_count())
+        if rows_a_lane < len(lengths):
+            budget = min(budget, rows_a_lane * (max(lengths) + 1))
+        batches = list(self._batches(lengths, budget))[::-1]  # The slowest must not start last.
+        if len(batches) < 2 or BACKEND != "tensorflow" or has_gpu():
+            for batch in batches:
+                work(*batch)
+            return
+        with ThreadPoolExecutor(min(core_count(), MOST_LANES)) as pool:
+            list(pool.map(lambda batch: work(*batch), batches))
+
+    def _batches(
+        self, lengths: list[int], budget: int
+    ) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+        order = np.argsort(lengths, kind="stable")
+        widths = np.array(lengths, np.int64)[order] + 1
+        if self._fixed_shapes:
+            limit = self._model.encoder_stack.max_length or np.inf
+            widths = np.array([min(bucket_length(int(width)), limit) for width in widths], np.int64)
+        cuts = cut_by_budget(widths, budget)
+        for start, stop in zip(cuts, cuts[1:], strict=False):
+            rows = 1 << (stop - start - 1).bit_length() if self._fixed_shapes else stop - start
+            yield order[start:stop], (rows, int(widths[stop - 1]))
+
+    def _program(self, key: Any, function: Callable[..., Any], count: int) -> Callable[..., Any]:
+        """A fast form of a function of so many id matrices, from NumPy to NumPy."""
+        program = self._programs.get(key, function, ["int32"] * count, self._fixed_shapes)
+        return lambda *arrays: keras.tree.map_structure(ops.convert_to_numpy, program(*arrays))

@@ -1,0 +1,60 @@
+"""The settings of a search, from flag to loop to export."""
+
+import dataclasses
+from typing import Any
+
+from keras_transformer_runtime.errors import (
+    InputError,
+    check_at_least,
+    check_number,
+    check_positive,
+    check_type,
+)
+from keras_transformer_runtime.options import option
+
+MAX_INPUT_TOKENS = 1024
+MAX_EXTRA_TOKENS = 50  # How much longer than its source the paper lets a translation be
+MAX_OUTPUT_TOKENS = 2048
+MAX_BEAMS = 256
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    """Each field is an argument of the searches, a flag, and a setting of a model folder."""
+
+    num_beams: int = option(4, "The number of beams; 1 is greedy search.")
+    length_penalty: float = option(
+        0.6, "Scores are divided by ((5 + tokens) / 6) to this power. More favours longer output."
+    )
+    max_new_tokens: int | None = option(
+        None, "Stop after so many tokens, instead of at 50 more than the source has."
+    )
+    repetition_penalty: float = option(
+        1.0, "Above 1, tokens that are already in the output become less likely."
+    )
+    no_repeat_ngram_size: int = option(0, "Above 0, no run of so many tokens comes twice.")
+    target_prefix: str = option("", "Every translation starts with this text.")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if getattr(self, field.name) is None and field.default is not None:
+                raise InputError(f"`{field.name}` needs a value, such as {field.default!r}.")
+        check_at_least(1, num_beams=self.num_beams, max_new_tokens=self.max_new_tokens)
+        check_at_least(0, no_repeat_ngram_size=self.no_repeat_ngram_size)
+        check_number(0, length_penalty=self.length_penalty)
+        check_positive(repetition_penalty=self.repetition_penalty)
+        check_type(str, target_prefix=self.target_prefix)
+
+    def overridden(self, **changes: Any) -> "SearchOptions":
+        """For translating text: with the changes that are not None, and within the limits."""
+        given = {name: value for name, value in changes.items() if value is not None}
+        options = dataclasses.replace(self, **given)
+        check_number(1, below=MAX_BEAMS + 1, num_beams=options.num_beams)
+        check_number(0, below=10, length_penalty=options.length_penalty)
+        check_number(1, below=MAX_OUTPUT_TOKENS + 1, max_new_tokens=options.max_new_tokens)
+        check_number(0, below=65, no_repeat_ngram_size=options.no_repeat_ngram_size)
+        return options
+
+    def on_token_ids(self) -> dict[str, Any]:
+        """As arguments of a model's search, which takes the prefix as ids."""
+        return {name: value for name, value in vars(self).items() if name != "target_prefix"}

@@ -1,0 +1,58 @@
+"""Translating lines as they arrive, from a file, a pipe or a keyboard."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from keras_transformer_runtime.errors import TooLongError
+
+Result = TypeVar("Result")
+
+_CHUNK_LINES = 1000
+_PAUSE_SECONDS = 0.1
+
+
+def stream(
+    translate: Callable[[list[str]], list[Result]], lines: Iterator[str]
+) -> Iterator[list[Result]]:
+    """Applies `translate` to chunks of lines. A chunk ends when it is full or the input pauses."""
+    done = 0
+    for chunk in _chunks(lines):
+        try:
+            yield translate(chunk)
+        except TooLongError as error:
+            raise TooLongError(done + error.line, error.limit) from None
+        done += len(chunk)
+
+
+def _chunks(lines: Iterator[str]) -> Iterator[list[str]]:
+    arrivals: queue.Queue[str | Exception | None] = queue.Queue(_CHUNK_LINES)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                arrivals.put(line)
+            arrivals.put(None)
+        except Exception as error:
+            arrivals.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    chunk: list[str] = []
+    while True:
+        try:
+            item = arrivals.get(timeout=_PAUSE_SECONDS if chunk else None)
+        except queue.Empty:
+            yield chunk
+            chunk = []
+            continue
+        if isinstance(item, Exception):
+            raise item
+        if item is None:
+            break
+        chunk.append(item)
+        if len(chunk) == _CHUNK_LINES:
+            yield chunk
+            chunk = []
+    if chunk:
+        yield chunk

@@ -1,0 +1,175 @@
+"""Text to subword ids and back, with SentencePiece."""
+
+import io
+import random
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import sentencepiece
+
+from keras_transformer_runtime.errors import InputError, check_at_least
+from keras_transformer_runtime.files import PathLike
+from keras_transformer_runtime.normalization import rules_tsv
+from keras_transformer_runtime.pieces import (
+    END_OF_VOCABULARY,
+    with_special_pieces,
+    without_rules_path,
+)
+from keras_transformer_runtime.special_ids import SpecialIds
+
+_LONGEST_TRAINING_LINE = 4096  # In bytes
+
+
+class Tokenizer:
+    """A SentencePiece model. `special_ids` has its ids for padding, unknown, start and end.
+
+    Args:
+        model: The path of a `.model` file, or its content. If it has just one of a padding and
+            a start token, that serves as both. If it lacks more, they are added at its end.
+        target_model: Another model with the same ids, which cuts up the translations.
+
+    >>> tokenizer = kt.Tokenizer.train(["A dog runs.", "Ein Hund rennt."], vocabulary_size=280)
+    >>> tokenizer.decode(tokenizer.encode(["5 m² for a dog"]))
+    ['5 m² for a dog']
+    """
+
+    def __init__(
+        self, model: PathLike | bytes, *, target_model: PathLike | bytes | None = None
+    ) -> None:
+        self.model_proto, self._source = _opened(model)
+        self.target_model_proto, self._target = None, self._source
+        if target_model is not None:
+            self.target_model_proto, self._target = _opened(target_model)
+        self.special_ids = _special_ids(self._source)
+        if _special_ids(self._target) != self.special_ids:
+            raise InputError("`target_model` must have the special ids of `model`.")
+        self._size = _used_size(self._source)
+
+    @classmethod
+    def train(
+        cls,
+        texts: Iterable[str],
+        vocabulary_size: int,
+        *,
+        exact_size: bool = True,
+        sample_size: int = 1_000_000,
+    ) -> "Tokenizer":
+        """Learns byte-pair pieces. Characters without a piece are spelled in bytes.
+
+        Args:
+            texts: Sentences of all the languages.
+            vocabulary_size: The number of pieces, 260 reserved ones included.
+            exact_size: Refuse a size that the text cannot fill; otherwise settle for less.
+            sample_size: Learn from at most so many sentences, drawn evenly and repeatably.
+        """
+        check_at_least(1, vocabulary_size=vocabulary_size, sample_size=sample_size)
+        sample = _sample(texts, sample_size)
+        if not sample:
+            raise InputError(
+                f"The text has no line of 1 to {_LONGEST_TRAINING_LINE} bytes to learn pieces from."
+            )
+        model, ids = io.BytesIO(), SpecialIds()
+        with tempfile.TemporaryDirectory() as folder:
+            rules = Path(folder, "rules.tsv")
+            rules.write_text(rules_tsv())
+            try:
+                sentencepiece.SentencePieceTrainer.train(
+                    sentence_iterator=(text.decode() for text in sample),
+                    model_writer=model,
+                    model_type="bpe",
+                    vocab_size=vocabulary_size,
+                    hard_vocab_limit=exact_size,
+                    byte_fallback=True,
+                    character_coverage=0.99999,
+                    normalization_rule_tsv=str(rules),
+                    minloglevel=2,
+                    **dict(
+                        zip(("pad_id", "unk_id", "bos_id", "eos_id"), SpecialIds(), strict=True)
+                    ),
+                )
+            except (RuntimeError, ValueError) as error:
+                raise InputError(_explain(str(error), vocabulary_size)) from None
+        return cls(without_rules_path(model.getvalue()))
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self._size
+
+    def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
+        """The ids of each source text, or each `target` text, without start or end token."""
+        if isinstance(texts, str):
+            raise InputError("`texts` must be a list of strings, but is one string.")
+        processor = self._target if target else self._source
+        # A user's model may have pieces for some white space, which is still no text.
+        rows = processor.encode([text if text.strip() else "" for text in texts])
+        if processor.get_piece_size() == self._size:
+            return rows
+        unknown = self.special_ids.unknown
+        return [[each if each < self._size else unknown for each in row] for row in rows]
+
+    def decode(self, token_ids: Iterable[Iterable[int]]) -> list[str]:
+        """The text of each row of ids, up to its first end token."""
+        end = self.special_ids.end
+        rows = ([*map(int, row), end] for row in token_ids)
+        return [self._target.decode(row[: row.index(end)]) for row in rows]
+
+    def pieces(self, token_ids: Iterable[int]) -> list[str]:
+        """Each id's piece, in which `▁` stands for a space."""
+        return self._target.id_to_piece([int(token_id) for token_id in token_ids])
+
+    def save(self, path: PathLike) -> None:
+        """Writes `model_proto`."""
+        Path(path).write_bytes(self.model_proto)
+
+
+def _opened(model: PathLike | bytes) -> tuple[bytes, sentencepiece.SentencePieceProcessor]:
+    name = "The tokenizer" if isinstance(model, bytes) else str(model)
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        proto = model if isinstance(model, bytes) else Path(model).read_bytes()
+        processor.load_from_serialized_proto(proto)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+    except (RuntimeError, ValueError):
+        raise InputError(f"{name} is not a SentencePiece model.") from None
+    special = _special_ids(processor)
+    if missing := [role for role in ("pad", "end") if getattr(special, role) < 0]:
+        return _opened(with_special_pieces(proto, missing))
+    return proto, processor
+
+
+def _special_ids(processor: sentencepiece.SentencePieceProcessor) -> SpecialIds:
+    pad, start = processor.pad_id(), processor.bos_id()
+    pad, start = (pad if pad >= 0 else start), (start if start >= 0 else pad)
+    return SpecialIds(pad, processor.unk_id(), start, processor.eos_id())
+
+
+def _used_size(processor: sentencepiece.SentencePieceProcessor) -> int:
+    marker = processor.piece_to_id(END_OF_VOCABULARY)
+    return marker if processor.is_control(marker) else processor.get_piece_size()
+
+
+def _sample(texts: Iterable[str], size: int) -> list[bytes]:
+    """A reservoir sample of the lines that are neither blank nor overlong."""
+    sample: list[bytes] = []
+    chance = random.Random(0)
+    lines = (text.encode() for text in texts if text.strip())
+    for seen, line in enumerate(line for line in lines if len(line) <= _LONGEST_TRAINING_LINE):
+        if seen < size:
+            sample.append(line)
+        elif (slot := int(chance.random() * (seen + 1))) < size:
+            sample[slot] = line
+    return sample
+
+
+def _explain(message: str, size: int) -> str:
+    if most := re.search(r"<= (\d+)", message.partition("too high")[2]):
+        return f"A vocabulary size of {size} is too large for this corpus: at most {most[1]} fit."
+    if least := re.search(r"\d+ vs (\d+)", message):
+        return (
+            f"A vocabulary size of {size} is too small: the bytes and characters of this corpus "
+            f"need at least {least[1]}."
+        )
+    return f"SentencePiece could not learn a vocabulary of size {size}: {message}"

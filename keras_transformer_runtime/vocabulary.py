@@ -1,0 +1,49 @@
+"""What training and translating need of a tokenizer."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from keras_transformer_runtime.special_ids import SpecialIds
+
+# No piece is this long, so a longer text is over a limit without being tokenised.
+MAX_CHARACTERS_PER_TOKEN = 64
+# Bytes that are a line break, a tab or the like, and the sentinels of T5's pre-training.
+_NO_OUTPUT = re.compile(r"<0x([01][0-9A-F]|20|7F)>|<extra_id_\d+>")
+
+
+class Vocabulary(Protocol):
+    """`Tokenizer` is one, and explains the members. Storing and exporting need that very class."""
+
+    @property
+    def vocabulary_size(self) -> int: ...
+
+    @property
+    def special_ids(self) -> SpecialIds: ...
+
+    def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]: ...
+
+    def decode(self, token_ids: Iterable[Iterable[int]]) -> list[str]: ...
+
+    def pieces(self, token_ids: Iterable[int]) -> list[str]: ...
+
+
+def encode_start(
+    vocabulary: Vocabulary, texts: Sequence[str], limit: int, *, target: bool = False
+) -> list[list[int]]:
+    """`encode`, but of a huge text only as much as it takes to pass `limit` tokens."""
+    starts = [text[: limit * MAX_CHARACTERS_PER_TOKEN] for text in texts]
+    return vocabulary.encode(starts, target=target)
+
+
+def readable_pieces(vocabulary: Vocabulary, token_ids: Iterable[int]) -> list[str]:
+    """`pieces`, with a byte that is a printable character shown as that character."""
+    characters = {f"<0x{byte:02X}>": chr(byte) for byte in range(0x21, 0x7F)}
+    return [characters.get(piece, piece) for piece in vocabulary.pieces(token_ids)]
+
+
+def suppressed_ids(vocabulary: Vocabulary) -> tuple[int, ...]:
+    """The tokens that no translation may hold."""
+    pieces = vocabulary.pieces(range(vocabulary.vocabulary_size))
+    barred = (token_id for token_id, piece in enumerate(pieces) if _NO_OUTPUT.fullmatch(piece))
+    return (vocabulary.special_ids.unknown, *barred)

@@ -1,0 +1,177 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import POSITIONS, assert_close, needs_tensorflow, run_program, small_model
+
+import keras_transformer as kt
+
+
+@pytest.fixture(scope="module")
+def exported(translator, tmp_path_factory):
+    """Of a model with XLA switched on."""
+    model = kt.Transformer.from_config(translator.model.get_config() | {"use_xla": True})
+    model.set_weights(translator.model.get_weights())
+    folder = tmp_path_factory.mktemp("export")
+    (folder / "6").mkdir()
+    search = {"num_beams": translator.num_beams, "length_penalty": translator.length_penalty}
+    path = kt.export_saved_model(kt.Translator(model, translator.tokenizer, **search), folder)
+    assert path == folder / "7"
+    return shutil.move(path, tmp_path_factory.mktemp("elsewhere"))
+
+
+@needs_tensorflow
+def test_the_session_loader_returns_what_translate_does(exported, translator, pairs):
+    good = [source for source, _ in pairs[:300]] + ["", "\u00a0 ", "\ufeff", "two\tbo\u0301oks\n🐕"]
+    bad = [b"\xff dogs", b"dogs " * 1025, b"x" * 10**6]
+    requests = [[text.encode() for text in good] + bad, bad, []]
+    request_text = json.dumps([[row.hex() for row in rows] for rows in requests])
+    mixed, all_bad, empty = json.loads(
+        run_program("session_client.py", exported, input=request_text).stdout
+    )
+    texts, scores = zip(*(best for (best,) in translator.translate_n_best(good, 1)), strict=True)
+    assert mixed["translation"] == [*texts, "", "", ""]
+    assert_close(np.array(mixed["score"][: len(good)]), np.array(scores), 1e-4)
+    assert mixed["error"] == [""] * len(good) + all_bad["error"]
+    assert "UTF-8" in all_bad["error"][0] and all("1024" in error for error in all_bad["error"][1:])
+    assert empty == {"translation": [], "score": [], "error": []}
+
+
+@needs_tensorflow
+def test_the_export_has_no_xla_or_python_ops_and_a_valid_warm_up(exported):
+    import tensorflow as tf
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+    from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
+
+    content = tf.io.read_file(f"{exported}/saved_model.pb").numpy()
+    graph = SavedModel.FromString(content).meta_graphs[0].graph_def
+    used = {node.op for function in graph.library.function for node in function.node_def}
+    assert "SentencepieceTokenizeOp" in used and b"XlaMustCompile" not in content
+    assert not [op for op in used if "Xla" in op or "PyFunc" in op]
+
+    (record,) = tf.data.TFRecordDataset(f"{exported}/assets.extra/tf_serving_warmup_requests")
+    request = PredictionLog.FromString(record.numpy()).predict_log.request
+    loaded = tf.saved_model.load(exported)
+    serve = loaded.signatures[request.model_spec.signature_name]
+    assert serve(text=tf.make_ndarray(request.inputs["text"]))["translation"].numpy()[0]
+
+
+@needs_tensorflow
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{"positions": each} for each in POSITIONS] + [{"attention_window": 3}],
+    ids=str,
+)
+def test_every_kind_of_position_exports(options, tokenizer, tmp_path):
+    import tensorflow as tf
+
+    translator, texts = (
+        kt.Translator(small_model(400, **options), tokenizer),
+        ["two dogs", "We want to buy cats."],
+    )
+    loaded = tf.saved_model.load(kt.export_saved_model(translator, tmp_path))
+    found = loaded.serve(texts)
+    assert [text.decode() for text in found["translation"].numpy()] == translator.translate(texts)
+
+
+def engine_and_pieces(folder):
+    import ctranslate2
+    import sentencepiece
+
+    return ctranslate2.Translator(str(folder)), sentencepiece.SentencePieceProcessor(
+        str(folder / "tokenizer.model")
+    )
+
+
+@pytest.mark.parametrize(("quantization", "share"), [("float32", 1.0), ("int8", 0.8)])
+def test_ctranslate2_translates_plain_pieces_as_we_do(
+    quantization, share, translator, pairs, tmp_path
+):
+    engine, pieces = engine_and_pieces(
+        kt.export_ctranslate2(translator, tmp_path, quantization=quantization)
+    )
+    sources = [source for source, _ in pairs[:50]]
+    options = json.loads((tmp_path / "translate_options.json").read_text()) | {"beam_size": 1}
+    results = engine.translate_batch(pieces.encode(sources, out_type=str), **options)
+    found = [pieces.decode(result.hypotheses[0]) for result in results]
+    assert np.mean(np.array(found) == translator.translate(sources, 1)) >= share
+    assert engine.compute_type.startswith(quantization)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"positions": "learned", "activation": "gelu", "num_decoder_layers": 2},
+        {"positions": None, "layer_norm_epsilon": 0.1},
+        {"positions": "rotary", "gated": True, "activation": "silu", "norm": "rms"},
+        {"positions": "rotary", "rotary_pairing": "adjacent", "rotary_base": 50, "use_bias": False},
+        {"positions": "bucketed", "num_buckets": 4, "key_dim": 6, "value_dim": 6},
+        {"tie_embeddings": False, "use_output_bias": True, "output_scale": 0.5},
+        {"scale_embeddings": False, "normalize_embeddings": True, "activation": "gelu_tanh"},
+    ],
+    ids=str,
+)
+def test_ctranslate2_gives_our_log_probabilities(options, tokenizer, tmp_path):
+    translator, pair = (
+        kt.Translator(small_model(400, **options), tokenizer),
+        (["two dogs"], ["zwei Hunde"]),
+    )
+    engine, pieces = engine_and_pieces(kt.export_ctranslate2(translator, tmp_path))
+    (result,) = engine.score_batch(*(pieces.encode(side, out_type=str) for side in pair))
+    assert sum(result.log_probs) == pytest.approx(
+        translator.score(*pair, length_penalty=0)[0], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "longest"), [({}, 1024 + 50), ({"positions": "learned", "max_length": 40}, 40)]
+)
+def test_ctranslate2_may_write_as_much_as_we_do(options, longest, tokenizer, tmp_path):
+    translator = kt.Translator(small_model(400, **options), tokenizer, num_beams=1)
+    engine, pieces = engine_and_pieces(kt.export_ctranslate2(translator, tmp_path))
+    search = json.loads((tmp_path / "translate_options.json").read_text())
+    source = pieces.encode(["two dogs"], out_type=str)
+    (result,) = engine.translate_batch(source, min_decoding_length=longest, **search)
+    assert len(result.hypotheses[0]) == longest
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"positions": "alibi"},
+        {"attention_window": 4},
+        {"key_dim": 4},
+        {"activation": "elu"},
+        {"num_key_value_heads": 1},
+    ],
+    ids=str,
+)
+def test_what_ctranslate2_cannot_express_is_refused_by_name(options, tokenizer, tmp_path):
+    ((name, value),) = options.items()
+    with pytest.raises(kt.InputError, match=f"{name}={value}"):
+        kt.export_ctranslate2(kt.Translator(small_model(400, **options), tokenizer), tmp_path)
+
+
+SEARCH = {"num_beams": 1, "repetition_penalty": 3.0, "no_repeat_ngram_size": 1, "max_new_tokens": 9}
+
+
+def test_ctranslate2_gets_the_search_options(tokenizer, tmp_path):
+    translator, texts = kt.Translator(small_model(400), tokenizer), ["two dogs", "ten cats"]
+    engine, pieces = engine_and_pieces(kt.export_ctranslate2(translator, tmp_path, **SEARCH))
+    options = json.loads((tmp_path / "translate_options.json").read_text())
+    results = engine.translate_batch(pieces.encode(texts, out_type=str), **options)
+    found = [pieces.decode(result.hypotheses[0]) for result in results]
+    assert found == translator.translate(texts, **SEARCH) != translator.translate(texts, 1)
+
+
+@needs_tensorflow
+def test_the_saved_model_gets_the_search_options(translator, tmp_path):
+    import tensorflow as tf
+
+    options, texts = SEARCH | {"target_prefix": "Wir"}, ["I have seen two dogs.", "ten cats"]
+    loaded = tf.saved_model.load(kt.export_saved_model(translator, tmp_path, **options))
+    found = [text.decode() for text in loaded.serve(texts)["translation"].numpy()]
+    assert found == translator.translate(texts, **options) != translator.translate(texts)

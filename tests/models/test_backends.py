@@ -1,0 +1,31 @@
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, assert_close, needs_tensorflow, run, run_program
+from programs.backend_results import results
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_layers_model_loss_and_search_agree_with_tensorflow(backend, tmp_path):
+    environment = {"KERAS_BACKEND": backend, "PYTHONPATH": str(ROOT / "tests")}
+    run_program("backend_results.py", tmp_path / "results.npz", environment=environment)
+    assert_close(dict(np.load(tmp_path / "results.npz")), results(), 5e-5)
+
+
+@needs_tensorflow
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_the_tests_of_layers_models_and_search_pass_on(backend):
+    files = [
+        "layers/test_options.py",
+        "models/test_descendants.py",
+        "models/test_keras_features.py",
+    ]
+    files += ["decoding/test_rules.py", "layers/test_masks.py"]
+    paths = [ROOT / "tests" / file for file in files]
+    result = run(
+        [sys.executable, "-m", "pytest", "-q", *paths], environment={"KERAS_BACKEND": backend}
+    )
+    assert " passed" in result.stdout

@@ -1,0 +1,166 @@
+import copy
+import json
+import pickle
+import shutil
+import unicodedata
+
+import numpy as np
+import paper
+import pytest
+import sacrebleu
+from helpers import assert_close, numpy, own_tokenizer, small_model
+
+import keras_transformer as kt
+from keras_transformer.translation import runner
+
+
+@pytest.fixture(scope="module")
+def sources(pairs):
+    return [source for source, _ in pairs[:12]]
+
+
+def test_a_batch_gives_what_each_line_gives_alone(translator, sources):
+    texts = ["", *sources, " \u00a0\t", "🐕", "\x01", "▁"]
+    together = translator.translate(texts)
+    assert together == [translator.translate([text])[0] for text in texts]
+    assert [bool(text) for text in together] == [bool(text.strip()) for text in texts]
+    assert translator.translate([]) == []
+
+
+def test_batches_in_threads_give_what_one_batch_gives(translator, sources, monkeypatch):
+    expected = translator.translate(sources), translator.score(sources, sources)
+    monkeypatch.setattr(runner, "lane_count", lambda: 5)
+    assert translator.translate(sources) == expected[0]
+    assert translator.score(sources, sources) == pytest.approx(expected[1], abs=1e-4)
+
+
+def test_decomposed_accents_change_nothing(translator):
+    text = "Can you paint twö bóoks?"
+    first, second = translator.translate_n_best([text, unicodedata.normalize("NFD", text)], 1)
+    assert first[0].score == pytest.approx(second[0].score)
+
+
+def test_n_best_lists_are_sorted_and_agree_with_score(translator, sources):
+    lists = translator.translate_n_best(sources, 3)
+    assert all(len(each) == 3 and each[0].score >= each[1].score >= each[2].score for each in lists)
+    texts, scores = zip(*(each[0] for each in lists), strict=True)
+    assert list(texts) == translator.translate(sources)
+    # `score` tokenises the text anew, and a weak model may have spelled it with other pieces.
+    assert np.isclose(translator.score(sources, texts), scores, atol=1e-4).mean() > 0.7
+
+
+def test_evaluate_gives_sacrebleu_and_unsmoothed_perplexity(translator, pairs):
+    sources, references = zip(*pairs[:5], strict=True)
+    losses = []
+    for source, target in zip(
+        *map(translator.tokenizer.encode, (sources, references)), strict=True
+    ):
+        x = {
+            "encoder_token_ids": np.array([[*source, 3]]),
+            "decoder_token_ids": np.array([[2, *target]]),
+        }
+        losses.extend(paper.smoothed_loss(numpy(translator.model(x))[0], [*target, 3], 0))
+    result, translations = translator.evaluate(sources, references), translator.translate(sources)
+    assert result.perplexity == pytest.approx(np.exp(np.mean(losses)), rel=1e-4)
+    assert result.bleu == sacrebleu.corpus_bleu(translations, [references]).score
+    assert result.chrf == sacrebleu.corpus_chrf(translations, [references]).score
+    assert "case:mixed" in result.signature
+
+
+def test_the_limit_is_1024_tokens_far_beyond_the_training_length(translator):
+    at_limit = "dogs " * 1024
+    assert len(translator.tokenizer.encode([at_limit])[0]) == translator.max_input_tokens == 1024
+    assert translator.translate([at_limit], 1) == translator.translate(
+        [at_limit + "cats"], 1, truncate=True
+    )
+    for text in (at_limit + "cats", "x" * 10**7):
+        with pytest.raises(kt.InputError, match="Line 2 .* 1024 tokens"):
+            translator.translate(["dogs", text])
+
+
+@pytest.mark.parametrize("piece", ["<0x0A>", "▁", "</s>"])
+def test_no_model_can_break_or_blank_a_line(piece, tokenizer):
+    model = small_model(400, normalize_first=True)
+    favourite = tokenizer.pieces(range(400)).index(piece)
+    model.decoder_norm.gamma.assign(np.zeros(16))
+    model.decoder_norm.beta.assign(np.ones(16))
+    model.token_embedding.embeddings.assign(np.eye(400)[favourite][:, None] * np.ones(16))
+    (text,) = kt.Translator(model, tokenizer).translate(["dogs"])
+    assert text.strip() and "\n" not in text
+
+
+def test_a_saved_translator_keeps_its_weights_and_search_defaults(tokenizer, tmp_path):
+    model = small_model(400, use_xla=True, dtype="mixed_bfloat16")
+    translator = kt.Translator(model, tokenizer, num_beams=2, length_penalty=1.5)
+    translator.save(tmp_path)
+    loaded = kt.Translator.load(tmp_path)
+    assert (loaded.num_beams, loaded.length_penalty, loaded.model.use_xla) == (2, 1.5, False)
+    assert_close(loaded.model.get_weights(), model.get_weights(), 0)
+    with pytest.raises(kt.InputError, match="not empty"):
+        translator.save(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.keras", "junk", "model.keras is damaged"),
+        ("tokenizer.model", "junk", "not a SentencePiece model"),
+        ("translator.json", "{", "translator.json is damaged"),
+        ("translator.json", json.dumps({"format_version": 99}), "format version 99"),
+    ],
+)
+def test_a_damaged_folder_is_explained(name, content, message, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "copy")
+    (folder / name).write_text(content)
+    with pytest.raises(kt.InputError, match=message):
+        kt.Translator.load(folder)
+
+
+def test_only_a_list_of_texts_is_taken(translator):
+    with pytest.raises(kt.InputError, match="list"):
+        translator.translate("A dog.")
+    for text in (None, b"A dog.", "caf\udce9"):
+        with pytest.raises(kt.InputError, match="Text 2 must be a valid Unicode string"):
+            translator.translate(["A dog.", text])
+
+
+def test_plots_show_the_models_weights_with_tokens_as_plain_text(translator, tmp_path):
+    text = r"$x_1^{$ \frac_"
+    maps = translator.attention(text, "$a$")
+    assert_close(maps.weights["cross"].sum(-1), np.ones((1, 2, len(maps.target_pieces))))
+    figure = kt.plot_attention(translator, text, translation="$a$", kinds=["cross"])
+    figure.savefig(tmp_path / "picture.png")
+    second_head = figure.axes[1]
+    assert_close(np.array(second_head.images[0].get_array()), maps.weights["cross"][0, 1])
+    labels = second_head.get_xticklabels()
+    assert "".join(label.get_text() for label in labels) == "▁" + text.replace(" ", "▁") + "</s>"
+    assert not any(label.get_parse_math() for label in labels)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))]
+)
+def test_a_copy_of_a_used_translator_has_weights_of_its_own(duplicate, translator, sources):
+    expected = translator.score(sources, sources)
+    twin = duplicate(translator)
+    assert twin.score(sources, sources) == pytest.approx(expected)
+    twin.model.token_embedding.embeddings.assign(np.zeros((400, 32)))
+    assert twin.score(["dogs"], [""], length_penalty=0) == pytest.approx([-np.log(400)])
+    assert translator.score(sources, sources) == expected
+
+
+def test_search_options_are_stored_and_can_be_overridden(translator, tmp_path):
+    options = {"target_prefix": "Wir wollen", "max_new_tokens": 3, "no_repeat_ngram_size": 2}
+    kt.Translator(translator.model, translator.tokenizer, **options).save(tmp_path)
+    loaded, texts = kt.Translator.load(tmp_path), ["I have seen two dogs."]
+    (short,) = loaded.translate(texts)
+    assert short.startswith("Wir wollen ") and len(loaded.tokenizer.encode([short])[0]) == 3
+    assert loaded.translate(texts, target_prefix="", max_new_tokens=2) == ["Ich habe"]
+    with pytest.raises(TypeError, match="num_beam"):
+        loaded.translate(texts, num_beam=2)
+
+
+def test_a_model_must_have_its_tokenizers_special_ids(pairs):
+    tokenizer = own_tokenizer([a for a, _ in pairs], vocab_size=40)
+    with pytest.raises(kt.InputError, match="pad_token_id=1, start_token_id=1, end_token_id=2"):
+        kt.Translator(small_model(40), tokenizer)

@@ -73,8 +73,17 @@ def peer_python(name: str) -> Path:
     return folder / "bin/python"
 
 
-def race(contestants: list[Contestant], job: dict, works: dict[str, int], rounds: int) -> None:
-    """Times each work, given with its count of tokens, and prints a table."""
+def race(
+    contestants: list[Contestant],
+    job: dict,
+    works: dict[str, int],
+    rounds: int,
+    afterwards: str = "",
+) -> None:
+    """Times each work, given with its count of tokens, and prints a table.
+
+    The work `afterwards` is done once, for its result.
+    """
     for contestant in contestants:
         contestant.start(job)
     for work in works:
@@ -84,6 +93,8 @@ def race(contestants: list[Contestant], job: dict, works: dict[str, int], rounds
             for contestant in contestants:
                 contestant.seconds.setdefault(work, []).append(contestant.run(work))
     for contestant in contestants:
+        if afterwards:
+            contestant.run(afterwards)
         contestant.stop()
 
     print(f"| | {' | '.join(works)} | Peak memory | Start-up |\n|{'---|' * (len(works) + 3)}")
@@ -101,7 +112,8 @@ def our_best(contestants: list[Contestant], work: str) -> Contestant:
 
 
 def _cell(ours: Contestant, theirs: Contestant, work: str, tokens: int) -> str:
-    speed = f"{tokens / statistics.median(theirs.seconds[work]):,.0f}"
+    rate = tokens / statistics.median(theirs.seconds[work])
+    speed = f"{rate:,.{0 if rate >= 20 else 1}f}"
     if theirs is ours:
         return speed
     ratios = [b / a for a, b in zip(ours.seconds[work], theirs.seconds[work], strict=True)]

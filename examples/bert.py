@@ -46,15 +46,14 @@ def main(steps: int = 700) -> tuple[float, float]:
     tokens, labels = load()
     test, training = slice(0, 500), slice(500, None)
 
-    embedding = keras.layers.ReversibleEmbedding(VOCABULARY, WIDTH, mask_zero=True)
+    sizes = {"num_layers": 2, "num_heads": 4, "hidden_dim": WIDTH, "intermediate_dim": 2 * WIDTH}
+    options = {"dropout": 0.0, "activation": "gelu", "normalize_first": True, "positions": "rotary"}
+    encoder = kt.EncoderModel(VOCABULARY, **sizes, **options)
     inputs = keras.Input((LENGTH,), dtype="int32")
-    x = embedding(inputs)  # Its padding mask reaches every layer below.
-    for _ in range(2):
-        x = kt.EncoderLayer(128, 4, activation="gelu", normalize_first=True, positions="rotary")(x)
-    states = keras.layers.LayerNormalization()(x)
+    states = encoder(inputs)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
-    guesser = keras.Model(inputs, embedding(states, reverse=True))
+    guesser = keras.Model(inputs, encoder.token_embedding(states, reverse=True))
     guesser.compile(
         keras.optimizers.Adam(kt.TransformerSchedule(WIDTH, 100, peak_learning_rate=0.006)), loss
     )

@@ -13,31 +13,6 @@ import keras_transformer as kt
 LETTERS, LENGTH, WIDTH, BATCH = 128, 64, 64, 24
 
 
-class Gpt(keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.embedding = keras.layers.ReversibleEmbedding(LETTERS, WIDTH)
-        self.blocks = [
-            kt.DecoderLayer(4 * WIDTH, 4, normalize_first=True, positions="rotary")
-            for _ in range(2)
-        ]
-        self.norm = keras.layers.LayerNormalization()
-
-    def call(self, token_ids):
-        x = self.embedding(token_ids)
-        for block in self.blocks:
-            x = block(x)
-        return self.embedding(self.norm(x), reverse=True)
-
-    def step(self, token_ids, caches, index):
-        """What the search functions call."""
-        x, updated = self.embedding(token_ids), []
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x, cache = block.call_with_cache(x, cache, index)
-            updated.append(cache)
-        return self.embedding(self.norm(x), reverse=True), updated
-
-
 def letters(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("ascii", "ignore"), "uint8").astype("int32")
 
@@ -56,22 +31,23 @@ def main(steps: int = 700) -> tuple[float, float]:
     test = letters(" ".join(paragraphs[::10]))
     training = letters(" ".join(each for n, each in enumerate(paragraphs) if n % 10))
 
-    model = Gpt()
+    sizes = {"num_layers": 2, "num_heads": 4, "hidden_dim": WIDTH, "intermediate_dim": 4 * WIDTH}
+    model = kt.LanguageModel(
+        LETTERS, **sizes, dropout=0.0, normalize_first=True, positions="rotary"
+    )
     model.compile(
         keras.optimizers.Adam(kt.TransformerSchedule(WIDTH, 100, peak_learning_rate=0.008)),
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        metrics=["accuracy"],
+        label_smoothing=0.0,
     )
     model.fit(*windows(training, steps * BATCH), batch_size=BATCH, verbose=2)
 
     prompt = "A function "
-    caches = [block.init_cache(batch_size=1, max_length=LENGTH) for block in model.blocks]
     options = {"max_new_tokens": LENGTH - len(prompt), "temperature": 0.7, "top_p": 0.9, "seed": 0}
-    sampled = kt.sample(model.step, letters(prompt)[None], caches, **options).token_ids
+    sampled = model.generate(letters(prompt)[None], **options)
     print(repr(prompt + "".join(map(chr, keras.ops.convert_to_numpy(sampled)[0]))))
 
     before, wanted = windows(test, 200)
-    _, accuracy = model.evaluate(before, wanted, verbose=0)
+    accuracy = model.evaluate(before, wanted, verbose=0, return_dict=True)["token_accuracy"]
     followers = np.zeros((LETTERS, LETTERS))
     np.add.at(followers, (training[:-1], training[1:]), 1)
     baseline = np.mean(followers.argmax(1)[before] == wanted)

@@ -25,11 +25,12 @@ if TYPE_CHECKING:
     from keras_transformer.data.dataset import translation_dataset
     from keras_transformer.export.ctranslate2_model import export_ctranslate2
     from keras_transformer.export.saved_model import export_saved_model
-    from keras_transformer.training.config import TrainingConfig
+    from keras_transformer.pretrained.loading import from_pretrained
     from keras_transformer.training.run import train
     from keras_transformer.translation.plots import plot_attention
     from keras_transformer.translation.translator import Translator
     from keras_transformer_runtime.tokenizer import Tokenizer
+    from keras_transformer_runtime.training_config import TrainingConfig
 
 __version__ = "0.1.0"
 
@@ -55,6 +56,7 @@ __all__ = [
     "callbacks",
     "export_ctranslate2",
     "export_saved_model",
+    "from_pretrained",
     "greedy_search",
     "plot_attention",
     "sample",
@@ -67,11 +69,12 @@ __all__ = [
 _LAZY_MODULES = {
     "Corpus": ".data.corpus",
     "Tokenizer": "keras_transformer_runtime.tokenizer",
-    "TrainingConfig": ".training.config",
+    "TrainingConfig": "keras_transformer_runtime.training_config",
     "Translator": ".translation.translator",
     "callbacks": ".callbacks",
     "export_ctranslate2": ".export.ctranslate2_model",
     "export_saved_model": ".export.saved_model",
+    "from_pretrained": ".pretrained.loading",
     "plot_attention": ".translation.plots",
     "train": ".training.run",
     "translation_dataset": ".data.dataset",

@@ -14,14 +14,14 @@ class InputError(ValueError):
 class TooLongError(InputError):
     """A text is over the input limit. `line` counts from 1."""
 
-    def __init__(self, line: int, limit: int, side: str = "input") -> None:
-        super().__init__(line, limit, side)
-        self.line, self.limit, self.side = line, limit, side
+    def __init__(self, line: int, limit: int, side: str = "input", unit: str = "tokens") -> None:
+        super().__init__(line, limit, side, unit)
+        self.line, self.limit, self.side, self.unit = line, limit, side, unit
 
     def __str__(self) -> str:
         return (
-            f"Line {self.line} of the {self.side} is longer than the limit of {self.limit} tokens. "
-            "Split it into sentences, or have it cut with `truncate=True`."
+            f"Line {self.line} of the {self.side} is longer than the limit of {self.limit} "
+            f"{self.unit}. Split it up, or have it cut with `truncate=True`."
         )
 
 

@@ -1,5 +1,6 @@
 """Reading text a line at a time, in the same way for every command."""
 
+import contextlib
 import gzip
 import io
 import re
@@ -10,6 +11,7 @@ from typing import IO, Any
 
 from keras_transformer_runtime.errors import InputError
 
+LONGEST_LINE = 2**24  # In characters
 # Undecodable bytes arrive as surrogates, and NUL is how UTF-16 looks in other encodings.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
@@ -23,38 +25,60 @@ def check_file(path: Path) -> None:
         raise InputError(f"{path} is empty.")
 
 
-def read_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
-    """The lines of a plain or, by its name, gzipped file."""
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[IO[bytes] | Any]:
+    """The bytes of a plain or, by its name, gzipped file."""
     check_file(path)
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
         try:
-            yield from decode_lines(stream, str(path), encoding)
+            if stream.peek(2)[:2] == b"\x1f\x8b":
+                raise InputError(f"{path} is compressed with gzip. Add .gz to its name.")
+            yield stream
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{path} is cut short or is no gzip file: {error}.") from None
 
 
-def decode_lines(stream: IO[bytes] | Any, name: str, encoding: str = "utf-8") -> Iterator[str]:
+def read_lines(path: Path, encoding: str = "utf-8", **options: Any) -> Iterator[str]:
+    with opened(path) as stream:
+        yield from decode_lines(stream, str(path), encoding, **options)
+
+
+def decode_lines(
+    stream: IO[bytes] | Any,
+    name: str,
+    encoding: str = "utf-8",
+    *,
+    longest: int = LONGEST_LINE,
+    advice: str = "Name the encoding with `encoding`, such as cp1252 or utf-16.",
+) -> Iterator[str]:
     """Splits at line feeds only, so that no other separator can shift a corpus's pairs."""
     number = 0
+    held: list[str] = []  # A first line with a CR inside, until more text shows that it is stray
     try:
         with io.TextIOWrapper(stream, encoding, "surrogateescape", newline="\n") as text:
-            for number, line in enumerate(text, 1):
+            while line := text.readline(longest + 1):
+                number += 1
+                if len(line) > longest:
+                    raise InputError(f"{name}, line {number} is over {longest:,} characters long.")
                 if found := _NOT_TEXT.search(line):
-                    raise _undecodable(name, number, encoding, found[0] == "\0")
-                if number == 1 and not line.endswith("\n") and "\r" in line.strip():
-                    raise InputError(
-                        f"{name} ends its lines with CR alone. Save it with LF or CRLF."
+                    problem = (
+                        "there is a NUL byte, so this may not be"
+                        if found[0] == "\0"
+                        else "this is not"
                     )
-                yield line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+                    raise InputError(f"{name}, line {number}: {problem} {encoding} text. {advice}")
+                line = line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+                if (number == 1 and "\r" in line.strip()) or (held and not line.strip()):
+                    held.append(line)
+                    continue
+                yield from held
+                held = []
+                yield line
     except UnicodeError:
-        raise _undecodable(name, number + 1, encoding) from None
+        raise InputError(
+            f"{name}, line {number + 1}: this is not {encoding} text. {advice}"
+        ) from None
     except LookupError:
         raise InputError(f"`encoding={encoding}` is not a known text encoding.") from None
-
-
-def _undecodable(name: str, number: int, encoding: str, is_nul: bool = False) -> InputError:
-    problem = "there is a NUL byte, so this may not be" if is_nul else "this is not"
-    return InputError(
-        f"{name}, line {number}: {problem} {encoding} text. "
-        "Name the encoding with `encoding`, such as cp1252 or utf-16."
-    )
+    if held:
+        raise InputError(f"{name} ends its lines with CR alone. Save it with LF or CRLF.")

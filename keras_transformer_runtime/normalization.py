@@ -1,7 +1,7 @@
 """The text normalisation that is stored inside our SentencePiece models.
 
 SentencePiece's default, NFKC, turns `m²` into `m2`, and it has no NFC. These rules compose accents
-and make all white space a plain space, so that Python, TF Serving and CTranslate2 all do.
+and make white space a plain space, so that Python, TF Serving and CTranslate2 all do.
 """
 
 import itertools
@@ -10,9 +10,9 @@ import unicodedata
 from collections.abc import Iterator
 
 
-def rules_tsv() -> str:
-    """The rules in the format of SentencePiece's `normalization_rule_tsv`."""
-    spaces = (each for each in _all_characters() if each.isspace() and each != " ")
+def rules_tsv(kept: str) -> str:
+    """The rules as SentencePiece's `normalization_rule_tsv`, but for `kept` spaces."""
+    spaces = (each for each in _all_characters() if each.isspace() and each not in f" {kept}")
     rules = dict(_compositions()) | dict.fromkeys(spaces, " ") | {"\ufeff": ""}
     return "".join(f"{_hex(old)}\t{_hex(new)}\n" for old, new in rules.items())
 

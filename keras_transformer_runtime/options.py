@@ -38,7 +38,8 @@ def takes(
 
     def decorate(function: Any) -> Any:
         signature = inspect.signature(function)
-        *own, rest = signature.parameters.values()
+        own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        rest = [each for each in signature.parameters.values() if each.name == "kwargs"]
         taken = {*without, *signature.parameters}
         fields = [field for field in dataclasses.fields(group) if field.name not in taken]
         own += [
@@ -50,15 +51,18 @@ def takes(
             )
             for field in fields
         ]
-        signature = signature.replace(parameters=[*own, rest] if rest.name == "kwargs" else own)
+        signature = signature.replace(parameters=own + rest)
+
+        inner = getattr(function, "unchecked", function)  # Under several groups, check once.
 
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
             signature.bind(*args, **kwargs)
-            return function(*args, **kwargs)
+            return inner(*args, **kwargs)
 
         checked.__doc__ = _with_arguments(inspect.cleandoc(function.__doc__ or ""), fields)
         checked.__annotations__ = function.__annotations__ | {p.name: p.annotation for p in own}
+        checked.unchecked = inner  # type: ignore[attr-defined]
         del checked.__wrapped__  # Or some readers of signatures would look past this one.
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return checked

@@ -1,53 +1,91 @@
 """The files of a model folder beside its weights: the tokenizer and `translator.json`."""
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
-from keras_transformer_runtime.errors import InputError, check_type
+from keras_transformer_runtime.errors import InputError, check_at_least, check_type
 from keras_transformer_runtime.files import replacing_file
 from keras_transformer_runtime.options import pop_group
 from keras_transformer_runtime.search_options import SearchOptions
+from keras_transformer_runtime.text.options import TextOptions
 from keras_transformer_runtime.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2
 SETTINGS_FILE = "translator.json"
 TOKENIZER_FILE = "tokenizer.model"
 TARGET_TOKENIZER_FILE = "target_tokenizer.model"
+_LARGEST_JSON = 2**26  # In bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    search: SearchOptions
+    text: TextOptions
+    checksums: dict[str, str]  # Of the tokenizer's files
+    origin: dict[str, Any] | None = None  # The name, revision and license of an imported model
+    positions: int | None = None  # How many the model has learned
+
+    def options(self) -> dict[str, Any]:
+        return vars(self.search) | vars(self.text)
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    facts = {name: getattr(settings, name) for name in ("checksums", "origin", "positions")}
+    write_versioned_json(folder / SETTINGS_FILE, FORMAT_VERSION, settings.options() | facts)
+
+
+def read_settings(folder: Path) -> Settings:
+    """A setting that the folder lacks has its default, which is how earlier releases behaved."""
+    path = folder / SETTINGS_FILE
+    if not path.is_file():
+        raise InputError(f"{folder} has no {SETTINGS_FILE}. Export the model again.")
+    content = read_versioned_json(path, FORMAT_VERSION, ("num_beams", "length_penalty"))
+    try:
+        checksums = content.get("checksums", {})
+        # A name in place of the glossary would have us read some other file.
+        check_type(dict, checksums=checksums, glossary=content.get("glossary") or {})
+        check_at_least(2, positions=content.get("positions"))
+        search, text = (
+            pop_group(SearchOptions, content).overridden(),
+            pop_group(TextOptions, content),
+        )
+    except InputError as error:
+        raise InputError(f"{path} is damaged: {str(error).replace('`', '')}") from None
+    return Settings(search, text, checksums, content.get("origin"), content.get("positions"))
+
+
+def checksums_of(tokenizer: Tokenizer) -> dict[str, str]:
+    return {name: hashlib.sha256(proto).hexdigest() for name, proto in _protos(tokenizer).items()}
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
-    check_type(Tokenizer, tokenizer=tokenizer)
-    protos = {
-        TOKENIZER_FILE: tokenizer.model_proto,
-        TARGET_TOKENIZER_FILE: tokenizer.target_model_proto,
-    }
-    for name, proto in protos.items():
-        if proto is None:
-            (folder / name).unlink(missing_ok=True)
-            continue
+    for name, proto in _protos(tokenizer).items():
         with replacing_file(folder / name) as draft:
             draft.write_bytes(proto)
+    if tokenizer.target_model_proto is None:
+        (folder / TARGET_TOKENIZER_FILE).unlink(missing_ok=True)
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def read_tokenizer(folder: Path, checksums: dict[str, str] | None = None) -> Tokenizer:
     target = folder / TARGET_TOKENIZER_FILE
-    return Tokenizer(folder / TOKENIZER_FILE, target_model=target if target.exists() else None)
+    tokenizer = Tokenizer(folder / TOKENIZER_FILE, target_model=target if target.exists() else None)
+    if checksums and checksums != checksums_of(tokenizer):
+        raise InputError(
+            f"The tokenizer in {folder} is damaged, or is another model's: its checksum is not "
+            "the one that was stored."
+        )
+    return tokenizer
 
 
-def write_settings(folder: Path, search: SearchOptions) -> None:
-    write_versioned_json(folder / SETTINGS_FILE, FORMAT_VERSION, dataclasses.asdict(search))
-
-
-def read_settings(folder: Path) -> SearchOptions:
-    """A setting that the folder lacks has its default, which is how earlier releases behaved."""
-    path = folder / SETTINGS_FILE
-    content = read_versioned_json(path, FORMAT_VERSION, ("num_beams", "length_penalty"))
-    try:
-        return pop_group(SearchOptions, content).overridden()
-    except InputError as error:
-        raise InputError(f"{path} is damaged: {str(error).replace('`', '')}") from None
+def _protos(tokenizer: Tokenizer) -> dict[str, bytes]:
+    check_type(Tokenizer, tokenizer=tokenizer)
+    target = tokenizer.target_model_proto
+    return {TOKENIZER_FILE: tokenizer.model_proto} | (
+        {TARGET_TOKENIZER_FILE: target} if target else {}
+    )
 
 
 def write_versioned_json(path: Path, version: int, content: dict[str, Any]) -> None:
@@ -57,7 +95,8 @@ def write_versioned_json(path: Path, version: int, content: dict[str, Any]) -> N
 
 def read_versioned_json(path: Path, newest: int, required: tuple[str, ...]) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        with path.open("rb") as stream:
+            content = json.loads(stream.read(_LARGEST_JSON))
         if content["format_version"] <= newest:
             return content | {name: content[name] for name in required}
     except KeyError as error:
@@ -65,6 +104,6 @@ def read_versioned_json(path: Path, newest: int, required: tuple[str, ...]) -> d
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error!s:.200}.") from None
     raise InputError(
-        f"{path} has format version {content['format_version']}, and this release reads up to "
-        f"{newest}. Upgrade keras3-transformer."
+        f"{path} has format version {content['format_version']!s:.20}, and this release reads up "
+        f"to {newest}. Upgrade keras3-transformer."
     )

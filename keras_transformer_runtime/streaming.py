@@ -22,7 +22,8 @@ def stream(
         try:
             yield translate(chunk)
         except TooLongError as error:
-            raise TooLongError(done + error.line, error.limit) from None
+            yield translate(chunk[: error.line - 1])
+            raise TooLongError(done + error.line, *error.args[1:]) from None
         done += len(chunk)
 
 
@@ -46,9 +47,7 @@ def _chunks(lines: Iterator[str]) -> Iterator[list[str]]:
             yield chunk
             chunk = []
             continue
-        if isinstance(item, Exception):
-            raise item
-        if item is None:
+        if not isinstance(item, str):
             break
         chunk.append(item)
         if len(chunk) == _CHUNK_LINES:
@@ -56,3 +55,5 @@ def _chunks(lines: Iterator[str]) -> Iterator[list[str]]:
             chunk = []
     if chunk:
         yield chunk
+    if item is not None:  # The lines before a bad one are not lost.
+        raise item

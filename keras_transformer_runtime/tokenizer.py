@@ -1,5 +1,6 @@
 """Text to subword ids and back, with SentencePiece."""
 
+import functools
 import io
 import random
 import re
@@ -14,6 +15,7 @@ from keras_transformer_runtime.files import PathLike
 from keras_transformer_runtime.normalization import rules_tsv
 from keras_transformer_runtime.pieces import (
     END_OF_VOCABULARY,
+    user_defined_pieces,
     with_special_pieces,
     without_rules_path,
 )
@@ -55,6 +57,7 @@ class Tokenizer:
         *,
         exact_size: bool = True,
         sample_size: int = 1_000_000,
+        reserved_tokens: Sequence[str] = (),
     ) -> "Tokenizer":
         """Learns byte-pair pieces. Characters without a piece are spelled in bytes.
 
@@ -63,7 +66,11 @@ class Tokenizer:
             vocabulary_size: The number of pieces, 260 reserved ones included.
             exact_size: Refuse a size that the text cannot fill; otherwise settle for less.
             sample_size: Learn from at most so many sentences, drawn evenly and repeatably.
+            reserved_tokens: Marks such as "<2de>", each of which is always one piece.
         """
+        for token in reserved_tokens:
+            if not re.fullmatch(r"[<>\[][^\s,\"]+[<>\]]", token):
+                raise InputError(f"`reserved_tokens` must look like <2de>, but has {token!r:.80}.")
         check_at_least(1, vocabulary_size=vocabulary_size, sample_size=sample_size)
         sample = _sample(texts, sample_size)
         if not sample:
@@ -73,7 +80,7 @@ class Tokenizer:
         model, ids = io.BytesIO(), SpecialIds()
         with tempfile.TemporaryDirectory() as folder:
             rules = Path(folder, "rules.tsv")
-            rules.write_text(rules_tsv())
+            rules.write_text(rules_tsv(kept=_no_break_spaces(sample)))
             try:
                 sentencepiece.SentencePieceTrainer.train(
                     sentence_iterator=(text.decode() for text in sample),
@@ -85,9 +92,11 @@ class Tokenizer:
                     character_coverage=0.99999,
                     normalization_rule_tsv=str(rules),
                     minloglevel=2,
-                    **dict(
-                        zip(("pad_id", "unk_id", "bos_id", "eos_id"), SpecialIds(), strict=True)
-                    ),
+                    user_defined_symbols=list(reserved_tokens),
+                    pad_id=ids.pad,
+                    unk_id=ids.unknown,
+                    bos_id=ids.start,
+                    eos_id=ids.end,
                 )
             except (RuntimeError, ValueError) as error:
                 raise InputError(_explain(str(error), vocabulary_size)) from None
@@ -96,6 +105,10 @@ class Tokenizer:
     @property
     def vocabulary_size(self) -> int:
         return self._size
+
+    @functools.cached_property
+    def reserved_tokens(self) -> tuple[str, ...]:
+        return user_defined_pieces(self.model_proto)
 
     def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
         """The ids of each source text, or each `target` text, without start or end token."""
@@ -164,12 +177,18 @@ def _sample(texts: Iterable[str], size: int) -> list[bytes]:
     return sample
 
 
+def _no_break_spaces(sample: list[bytes]) -> str:
+    """Those that the text uses by rule, as French does, and not just by accident."""
+    used = {space: sum(space.encode() in line for line in sample) for space in "\xa0\u202f"}
+    return "".join(space for space, count in used.items() if count > len(sample) / 500)
+
+
 def _explain(message: str, size: int) -> str:
     if most := re.search(r"<= (\d+)", message.partition("too high")[2]):
         return f"A vocabulary size of {size} is too large for this corpus: at most {most[1]} fit."
     if least := re.search(r"\d+ vs (\d+)", message):
         return (
             f"A vocabulary size of {size} is too small: the bytes and characters of this corpus "
-            f"need at least {least[1]}."
+            f"need a `vocabulary_size` of at least {least[1]}."
         )
     return f"SentencePiece could not learn a vocabulary of size {size}: {message}"

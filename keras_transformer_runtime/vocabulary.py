@@ -21,6 +21,9 @@ class Vocabulary(Protocol):
     @property
     def special_ids(self) -> SpecialIds: ...
 
+    @property
+    def reserved_tokens(self) -> tuple[str, ...]: ...
+
     def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]: ...
 
     def decode(self, token_ids: Iterable[Iterable[int]]) -> list[str]: ...
@@ -47,3 +50,19 @@ def suppressed_ids(vocabulary: Vocabulary) -> tuple[int, ...]:
     pieces = vocabulary.pieces(range(vocabulary.vocabulary_size))
     barred = (token_id for token_id, piece in enumerate(pieces) if _NO_OUTPUT.fullmatch(piece))
     return (vocabulary.special_ids.unknown, *barred)
+
+
+def foreign_share(vocabulary: Vocabulary, token_ids: Sequence[int]) -> float:
+    """The share of tokens that are unknown, or bytes of a character that has no piece."""
+    pieces = [piece for piece in vocabulary.pieces(token_ids) if piece != "▁"]
+    unknown = vocabulary.pieces([vocabulary.special_ids.unknown])[0]
+    foreign = sum(piece == unknown or bool(re.fullmatch("<0x[89A-F].>", piece)) for piece in pieces)
+    return foreign / max(len(pieces), 1)
+
+
+def split_reserved(vocabulary: Vocabulary, text: str) -> tuple[str, str]:
+    """Any reserved tokens that start a text, such as a target language's, and the rest of it."""
+    rest = text
+    while token := next(filter(rest.lstrip().startswith, vocabulary.reserved_tokens), None):
+        rest = rest.lstrip().removeprefix(token).lstrip()
+    return (text[: len(text) - len(rest)], rest) if rest else ("", text)

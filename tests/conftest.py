@@ -2,6 +2,9 @@ import os
 
 # Set before TensorFlow loads, and inherited by the programs that tests start.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Both make the small computations of the tests start sooner.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ["NO_GCE_CHECK"] = "true"
 
 import keras  # noqa: E402

@@ -3,6 +3,7 @@
 import os
 
 from keras_transformer.backend import BACKEND
+from keras_transformer_runtime.machine import core_count
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
@@ -27,8 +28,9 @@ def prefers_xla() -> bool:
     return BACKEND == "jax" or has_gpu()
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def suits_lanes() -> bool:
+    """Whether each core should take its own part of the work, instead of a share of every op."""
+    return core_count() <= MOST_LANES and not has_gpu()
 
 
 def lane_count() -> int:

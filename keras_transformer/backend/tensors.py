@@ -59,3 +59,10 @@ def smaller(first: Any, second: Any) -> Any:
 
 def indices(count: Any) -> Tensor:
     return ops.arange(count, dtype="int32")
+
+
+def stable_argsort(values: Tensor) -> Tensor:
+    """Along the last axis, with equal values left in their order."""
+    if BACKEND == "tensorflow":
+        return tf.argsort(values, stable=True)
+    return ops.cast(values.argsort(stable=True), "int32")

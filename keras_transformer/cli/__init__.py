@@ -1,5 +1,5 @@
-"""The `keras-transformer` command: it parses and prints, and leaves the work to the library."""
+"""The demo, and the entry of the command, which lives in the runtime to start quickly."""
 
-from keras_transformer.cli.main import main
+from keras_transformer_runtime.command.main import main
 
 __all__ = ["main"]

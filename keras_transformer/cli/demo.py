@@ -6,9 +6,9 @@ from pathlib import Path
 
 from keras_transformer.data.demo_corpus import number_sentences
 from keras_transformer.export.saved_model import export_saved_model
-from keras_transformer.training.config import TrainingConfig
 from keras_transformer.training.run import train
 from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.training_config import TrainingConfig
 
 
 def run_demo(output: Path) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from keras_transformer.data.encoded_pairs import EncodedPairs
+from keras_transformer.data.mixture import Mixture
 from keras_transformer_runtime.errors import InputError
 from keras_transformer_runtime.special_ids import SpecialIds
 
@@ -52,7 +53,11 @@ class TokenBatches:
     """
 
     def __init__(
-        self, pairs: EncodedPairs, batch_tokens: int, seed: int, fixed_shapes: bool = False
+        self,
+        pairs: EncodedPairs | Mixture,
+        batch_tokens: int,
+        seed: int,
+        fixed_shapes: bool = False,
     ) -> None:
         self._pairs, self._batch_tokens = pairs, batch_tokens
         self._seed, self._fixed_shapes = seed, fixed_shapes

@@ -3,18 +3,22 @@
 import dataclasses
 import functools
 import hashlib
+import importlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_transformer.data import tables
+from keras_transformer.data import records, tables
 from keras_transformer.data.tables import Pair
 from keras_transformer_runtime.errors import InputError, check_choice
 from keras_transformer_runtime.files import PathLike
 from keras_transformer_runtime.lines import check_file, read_lines
+from keras_transformer_runtime.training_config import FirstTwo
 
-_FORMATS = {".tsv": "tsv", ".txt": "tsv", ".csv": "csv", ".jsonl": "jsonl", ".json": "jsonl"}
+_FIRST_TWO = FirstTwo((1, 2))
+_FORMATS = {f".{name}": name for name in ("tsv", "csv", "jsonl", "parquet", "tmx", "xliff", "po")}
+_FORMATS |= {".txt": "tsv", ".json": "jsonl", ".ndjson": "jsonl", ".xlf": "xliff"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Corpus:
     def from_table(
         cls,
         path: PathLike,
-        columns: tuple[str | int, str | int] = (1, 2),
+        columns: tuple[str | int, str | int] = _FIRST_TWO,
         *,
         format: str | None = None,
         header: bool | None = None,
@@ -49,14 +53,15 @@ class Corpus:
         quoted: bool | None = None,
         encoding: str = "utf-8",
     ) -> "Corpus":
-        """Two columns of a TSV, CSV or JSON Lines file, plain or `.gz`.
+        """Two columns of a table or a translator's file, plain or `.gz`.
 
         Args:
             path: The file.
-            columns: Source and target, by name or by number from 1.
-            format: "tsv", "csv" or "jsonl"; by default what the file's name says.
+            columns: Source and target, by name or by number from 1. In TMX, languages.
+            format: "tsv", "csv", "jsonl" (which reads a JSON array too), "parquet", "tmx",
+                "xliff" or "po"; by default what the file's name says.
             header: Whether the first row holds names, when columns are chosen by number.
-            delimiter: A CSV's separator, if both comma and semicolon would fit.
+            delimiter: The separator, if it is no tab, or both comma and semicolon would fit.
             quoted: Whether a TSV's quotes wrap cells, as a spreadsheet's do, or are text.
             encoding: The text encoding.
         """
@@ -65,20 +70,31 @@ class Corpus:
         format = format or _FORMATS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
         if format is None:
             raise InputError(f"The name of {name} does not tell its format. Pass `format`.")
-        check_choice("format", format, ("tsv", "csv", "jsonl"))
+        check_choice("format", format, dict.fromkeys(_FORMATS.values()))
         if delimiter is not None and len(delimiter) != 1:
             raise InputError(f"`delimiter` must be one character, but is {delimiter!r}.")
         chosen = (str(columns[0]), str(columns[1]))
-        lines = functools.partial(read_lines, file, encoding)
+        are_chosen, lines = (
+            not isinstance(columns, FirstTwo),
+            functools.partial(read_lines, file, encoding),
+        )
 
         def read() -> Iterator[Pair]:
-            if format == "jsonl":
-                return tables.json_pairs(lines, name, chosen)
-            if format == "csv":
-                return tables.table_pairs(
-                    tables.csv_rows(lines, name, delimiter), name, chosen, header
+            if format == "tsv":
+                rows = tables.tsv_rows(lines, name, quoted, delimiter or "\t")
+            elif format == "csv":
+                rows = tables.csv_rows(lines, name, delimiter)
+            elif format == "jsonl":
+                return records.record_pairs(
+                    records.json_records(file, encoding), name, chosen, are_chosen
                 )
-            return tables.table_pairs(tables.tsv_rows(lines, name, quoted), name, chosen, header)
+            elif format == "parquet":
+                _import_for(name, "pyarrow")
+                return records.record_pairs(records.parquet_records(file), name, chosen, are_chosen)
+            else:
+                readers = _import_for(name, "keras_transformer.data.translation_files")
+                return getattr(readers, f"{format}_pairs")(file, chosen)
+            return tables.table_pairs(rows, name, chosen, are_chosen, header)
 
         return cls(name, read, (file, chosen, format, header, delimiter, quoted, encoding))
 
@@ -101,6 +117,24 @@ class Corpus:
         read = functools.partial(tfds_reader.read_pairs, builder, languages, split)
         shards = sorted(Path(builder.data_dir).glob("*.tfrecord*"))
         return cls(f"{name} ({split})", read, (*shards, tuple(languages), split))
+
+
+def with_prefix(corpus: Corpus, prefix: str) -> Corpus:
+    def read() -> Iterator[Pair]:
+        return (
+            (prefix + source if source.strip() else source, target) for source, target in corpus
+        )
+
+    return Corpus(corpus.name, read, (*corpus.identity, prefix)) if prefix else corpus
+
+
+def _import_for(name: str, module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'Reading {name} needs {error.name}: pip install ".[corpora]" in a checkout.'
+        ) from None
 
 
 def digest_of(corpus: Corpus) -> str:

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import shutil
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
@@ -21,7 +22,7 @@ from keras_transformer_runtime.tokenizer import Tokenizer
 from keras_transformer_runtime.vocabulary import Vocabulary, encode_start
 
 _CHUNK_PAIRS = 10_000
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 @dataclasses.dataclass
@@ -34,6 +35,7 @@ class EncodedPairs:
     skipped_empty: int
     skipped_long: int
     digest: str  # Of the ids, so the same however the text was stored
+    folder: Path | None = None  # In the cache
 
     def __post_init__(self) -> None:
         self._ends = np.cumsum(self.lengths.ravel(), dtype=np.int64).reshape(-1, 2)
@@ -57,6 +59,7 @@ class EncodedPairs:
     ) -> "EncodedPairs":
         token_ids, lengths = io.BytesIO(), io.BytesIO()
         facts = _encode(pairs, tokenizer, max_length, token_ids, lengths)
+        del facts["checksums"]
         return cls(
             np.frombuffer(token_ids.getvalue(), _id_type(tokenizer)),
             np.frombuffer(lengths.getvalue(), "<i4").reshape(-1, 2),
@@ -71,18 +74,16 @@ class EncodedPairs:
         tokenizer: Tokenizer,
         max_length: int,
         cache: Path,
-        *,
-        prune: bool = False,
     ) -> "EncodedPairs":
-        """Reads or makes these inputs' entry in `cache`. With `prune`, it replaces all others."""
+        """Reads or makes these inputs' entry in `cache`."""
         inputs = repr((_CACHE_VERSION, digest_of(corpus), max_length)).encode()
+        inputs += tokenizer.target_model_proto or b""
         folder = cache / f"tokens-{hashlib.sha256(inputs + tokenizer.model_proto).hexdigest()[:24]}"
         try:
             return cls._open(folder, tokenizer)
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError):
             pass  # Missing or damaged
-        for stale in cache.glob("tokens-*" if prune else folder.name):
-            shutil.rmtree(stale)
+        shutil.rmtree(folder, ignore_errors=True)
         with (
             replacing_folder(folder) as draft,
             (draft / "token_ids.bin").open("wb") as token_ids,
@@ -97,9 +98,9 @@ class EncodedPairs:
         token_ids = np.asarray(np.memmap(folder / "token_ids.bin", _id_type(tokenizer), "r"))
         lengths = np.fromfile(folder / "lengths.bin", "<i4").reshape(-1, 2)
         facts = json.loads((folder / "facts.json").read_text())
-        if lengths.sum() != len(token_ids):
-            raise ValueError(f"{folder} is incomplete.")
-        return cls(token_ids, lengths, tokenizer.special_ids, **facts)
+        if facts.pop("checksums", None) != [zlib.crc32(token_ids.data), zlib.crc32(lengths.data)]:
+            raise ValueError(f"{folder} is damaged.")
+        return cls(token_ids, lengths, tokenizer.special_ids, folder=folder, **facts)
 
 
 def _id_type(tokenizer: Vocabulary) -> str:
@@ -115,7 +116,7 @@ def _encode(
 ) -> dict[str, Any]:
     """Streams the pairs whose sides have 1 to `max_length` tokens, the end token included."""
     empty = long = 0
-    digest = hashlib.sha256()
+    digest, checksums = hashlib.sha256(), {token_ids: 0, lengths: 0}
     remaining = iter(tqdm(pairs, "Tokenising", unit=" pairs", disable=None, leave=False, delay=1))
     while chunk := list(itertools.islice(remaining, _CHUNK_PAIRS)):
         sources = encode_start(tokenizer, [source for source, _ in chunk], max_length)
@@ -130,9 +131,11 @@ def _encode(
         ):
             stream.write(values.tobytes())
             digest.update(values.tobytes())
+            checksums[stream] = zlib.crc32(values.tobytes(), checksums[stream])
     if not lengths.tell():
         raise InputError(
             f"There is no pair to train on: {empty} have an empty side, "
             f"and {long} are longer than {max_length} tokens."
         )
-    return {"skipped_empty": empty, "skipped_long": long, "digest": digest.hexdigest()}
+    facts = {"skipped_empty": empty, "skipped_long": long, "digest": digest.hexdigest()}
+    return facts | {"checksums": list(checksums.values())}

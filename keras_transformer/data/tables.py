@@ -1,83 +1,56 @@
-"""Text pairs from two columns of a TSV, CSV or JSON Lines file."""
+"""Text pairs from two columns of a TSV or CSV file."""
 
 import csv
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
+from keras_transformer.data.columns import check_not_ids, is_column_name
 from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.lines import LONGEST_LINE
 
 Pair = tuple[str, str]
 Lines = Callable[[], Iterator[str]]
 Rows = Iterator[tuple[int, list[str]]]  # Each row with its line number
 
-_QUOTED = r'"(?:[^"]|"")*"'
-_SPREADSHEET_ROW = re.compile(rf'(?:{_QUOTED}|[^"\t]*)(?:\t(?:{_QUOTED}|[^"\t]*))*')
-_COLUMN_NAME = re.compile(
-    r"[a-z]{2}([-_][a-zA-Z]{2,4})?|EN|DE|FR|eng|deu|fra"
-    r"|(?i:source|target|src|tgt|trg|text|translation|english|german|deutsch|french|spanish)"
-)
+_QUOTED = r'"(?:[^"]|"")*+"'
 _ROWS_TO_INSPECT = 1000
+_MOST_TITLE_ROWS = 10
 
 
-def json_pairs(lines: Lines, name: str, columns: Pair) -> Iterator[Pair]:
-    """Columns are keys, dotted paths such as `translation.en`, or positions from 1."""
-    for number, line in enumerate(lines(), 1):
-        if not line.strip():
-            continue
-        where = f"{name}, line {number}"
-        try:
-            fields = dict(_leaves(json.loads(line, strict=False)))
-        except json.JSONDecodeError as error:
-            raise InputError(f"{where}: {error.msg}. Each line must hold one JSON value.") from None
-        source, target = (_json_text(fields, column, where) for column in columns)
-        yield source, target
-
-
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict | list):
-        yield path, value
-        return
-    for key, child in value.items() if isinstance(value, dict) else enumerate(value, 1):
-        yield from _leaves(child, f"{path}.{key}" if path else str(key))
-
-
-def _json_text(fields: dict[str, Any], column: str, where: str) -> str:
-    paths = [column] if column in fields else [p for p in fields if p.endswith(f".{column}")]
-    if not paths and column.isdecimal():
-        paths = list(fields)[int(column) - 1 : int(column)]
-    if len(paths) != 1:
-        raise InputError(f"{where}: `columns={column}` does not pick one of {list(fields)[:20]}.")
-    text = fields[paths[0]]
-    if not isinstance(text, str | None) or re.search("[\ud800-\udfff]", text or ""):
-        raise InputError(f"{where}: `{paths[0]}` is {text!a:.60}, not text. Check `columns`.")
-    return text or ""
-
-
-def tsv_rows(lines: Lines, name: str, quoted: bool | None) -> Rows:
+def tsv_rows(lines: Lines, name: str, quoted: bool | None, delimiter: str) -> Rows:
     """Corpora mean their quotes literally, while spreadsheets use them to wrap cells."""
-    if _has_spreadsheet_quotes(lines()) if quoted is None else quoted:
-        return _quoted_rows(lines(), name, "\t")
-    return ((number, line.split("\t")) for number, line in enumerate(lines(), 1))
+    if _has_spreadsheet_quotes(lines(), name, delimiter) if quoted is None else quoted:
+        return _quoted_rows(lines(), name, delimiter)
+    return ((number, line.split(delimiter)) for number, line in enumerate(lines(), 1))
 
 
-def _has_spreadsheet_quotes(lines: Iterator[str]) -> bool:
+def _has_spreadsheet_quotes(lines: Iterator[str], name: str, delimiter: str) -> bool:
     """Whether every quote is where a spreadsheet puts one, and some cell had a need for it."""
-    needed = False
+    cell = rf'(?:{_QUOTED}|[^"{re.escape(delimiter)}]*)'
+    spreadsheet_row = re.compile(f"{cell}(?:{re.escape(delimiter)}{cell})*")
+    needed, doubtful, separators = False, "", set[int]()
     for row in lines:
-        if '"' not in row:
-            continue
         if row.count('"') % 2:  # A cell may hold a few line breaks.
             for line in itertools.islice(lines, 20):
                 row += "\n" + line
                 if line.count('"') % 2:
                     break
-        if not _SPREADSHEET_ROW.fullmatch(row):
+        separators.update(line.count(delimiter) for line in row.split("\n") if line.strip())
+        if '"' not in row:
+            continue
+        if not spreadsheet_row.fullmatch(row):
             return False
         cells = re.findall(_QUOTED, row)
-        needed = needed or any(re.search('["\t\n,;]', cell[1:-1]) for cell in cells)
+        needed = needed or any(
+            re.search('["\t\n,;]', cell[1:-1]) or delimiter in cell for cell in cells
+        )
+        doubtful = doubtful or (row if "\n" in row else "")
+    if doubtful and len(separators) == 1:  # Every line is a whole row, too.
+        raise InputError(
+            f"{name} has quotes that may be text, or may join the lines {doubtful!r:.200}. "
+            "Pass `quoted=False` or `quoted=True`."
+        )
     return needed
 
 
@@ -92,7 +65,7 @@ def csv_rows(lines: Lines, name: str, delimiter: str | None) -> Rows:
         fitting = [each for each in ",;\t" if _has_even_columns(lines, each)]
         if len(fitting) > 1:
             raise InputError(f"{name} splits evenly at each of {fitting}. Choose with `delimiter`.")
-        first = next((line for line in lines() if line.strip()), "")
+        first = next((line for line in lines() if re.search("[,;\t]", line)), "")
         delimiter = fitting[0] if fitting else max(",;\t", key=first.count)
     return _quoted_rows(lines(), name, delimiter)
 
@@ -100,7 +73,7 @@ def csv_rows(lines: Lines, name: str, delimiter: str | None) -> Rows:
 def _has_even_columns(lines: Lines, delimiter: str) -> bool:
     rows = itertools.islice(_filled(_quoted_rows(lines(), "", delimiter)), _ROWS_TO_INSPECT)
     try:
-        widths = {len(row) for _, row in rows}
+        widths = {len(row) for _, row in _without_title(rows)}
     except InputError:
         return False
     return len(widths) == 1 and widths != {1}
@@ -111,32 +84,59 @@ def _quoted_rows(lines: Iterable[str], name: str, delimiter: str) -> Rows:
     reader = csv.reader(ended, delimiter=delimiter, strict=True, skipinitialspace=True)
     number = 1
     try:
-        for row in reader:
+        while (row := _next_row(reader)) is not None:
             yield number, row
             number = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{name}, line {number}: a quote is out of place ({error}).") from None
 
 
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """The limit on a cell's size is the whole process's, so it is raised only for a moment."""
+    usual = csv.field_size_limit(LONGEST_LINE)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(usual)
+
+
+def _without_title(rows: Rows) -> Rows:
+    """Drops first rows of a single cell, if column names follow them."""
+    start = list(itertools.islice(rows, _MOST_TITLE_ROWS))
+    cells = [[cell for cell in row if cell.strip()] for _, row in start]
+    titles = next((index for index, filled in enumerate(cells) if len(filled) > 1), 0)
+    has_names = titles and sum(map(is_column_name, cells[titles])) > 1
+    return itertools.chain(start[titles if has_names else 0 :], rows)
+
+
 def _filled(rows: Rows) -> Rows:
     return ((number, row) for number, row in rows if any(cell.strip() for cell in row))
 
 
-def table_pairs(rows: Rows, name: str, columns: Pair, header: bool | None) -> Iterator[Pair]:
+def table_pairs(
+    rows: Rows, name: str, columns: Pair, are_chosen: bool, header: bool | None
+) -> Iterator[Pair]:
     """Columns are names in a first row, or positions from 1."""
     rows = _filled(rows)
-    first_number, first = next(rows, (0, []))
-    if not first:
+    by_name = not all(column.isdecimal() for column in columns)
+    rows = rows if header is False and not by_name else _without_title(rows)
+    start = list(itertools.islice(rows, _MOST_TITLE_ROWS))
+    if by_name:  # Whatever stands above the names is a title.
+        named = (n for n, (_, row) in enumerate(start) if all(_places(c, row) for c in columns))
+        start = start[next(named, 0) :]
+    if not start:
         return
+    first_number, first = start[0]
     indices = [_column_index(column, first, name) for column in columns]
-    if not all(column.isdecimal() for column in columns):
-        header = True
-    elif header is None and all(_COLUMN_NAME.fullmatch(first[i].strip()) for i in indices):
+    for index in indices if len(first) > 2 and not are_chosen else ():
+        values = [row[index] for _, row in start[1:] or start if len(row) == len(first)]
+        check_not_ids(values, str(index + 1), first, name)
+    if header is None and not by_name and all(is_column_name(first[i]) for i in indices):
         raise InputError(
-            f"{name} starts with {first}, which may be column names. "
+            f"{name} starts with {first!r:.200}, which may be column names. "
             "Name them with `columns`, or pass `header=True` or `header=False`."
         )
-    for number, row in rows if header else itertools.chain([(first_number, first)], rows):
+    for number, row in itertools.chain(start[1 if header or by_name else 0 :], rows):
         if len(row) != len(first):
             raise InputError(
                 f"{name}, line {number}: {len(row)} columns, where line {first_number} has "
@@ -145,15 +145,21 @@ def table_pairs(rows: Rows, name: str, columns: Pair, header: bool | None) -> It
         yield row[indices[0]], row[indices[1]]
 
 
-def _column_index(column: str, first_row: list[str], name: str) -> int:
+def _places(column: str, row: list[str]) -> list[int]:
     if column.isdecimal():
-        matches = [int(column) - 1] if 1 <= int(column) <= len(first_row) else []
-    else:
-        names = (cell.strip().casefold() for cell in first_row)
-        matches = [index for index, each in enumerate(names) if each == column.casefold()]
-    if len(matches) != 1:
+        return [int(column) - 1] if 1 <= int(column) <= len(row) else []
+    return [index for index, cell in enumerate(row) if cell.strip().casefold() == column.casefold()]
+
+
+def _column_index(column: str, first_row: list[str], name: str) -> int:
+    if len(places := _places(column, first_row)) != 1:
+        advice = (
+            "Remove it if it is a title, or check `delimiter`."
+            if len(first_row) == 1
+            else "Numbers count from 1."
+        )
         raise InputError(
             f"{name}: `columns={column}` does not pick one of the first row's cells, "
-            f"{first_row!r:.200}. Numbers count from 1."
+            f"{first_row!r:.200}. {advice}"
         )
-    return matches[0]
+    return places[0]

@@ -22,8 +22,10 @@ def prepared_builder(name: str, languages: tuple[str, str], split: str, data_dir
         builder.download_and_prepare(
             download_config=tfds.download.DownloadConfig(try_download_gcs=False)
         )
-    except (OSError, tfds.download.DownloadError) as error:
-        raise InputError(f"TFDS could not prepare {name}: {error}") from None
+    except Exception as error:  # Downloads, checksums and archives each raise their own kinds.
+        raise InputError(
+            f"TFDS could not prepare {name}: {' '.join(str(error).split()):.300}"
+        ) from None
     if split.partition("[")[0] not in builder.info.splits:
         raise InputError(f"{name} has no split {split}, only {list(builder.info.splits)}.")
     return builder

@@ -11,18 +11,21 @@ from keras_transformer.export.ctranslate2_spec import (
     stored_positions,
 )
 from keras_transformer.models.copies import portable
+from keras_transformer.translation.model_folder import settings_of
 from keras_transformer.translation.translator import Translator
 from keras_transformer_runtime.engine_options import engine_options
 from keras_transformer_runtime.errors import InputError, check_choice
-from keras_transformer_runtime.files import PathLike, has_content, replacing_folder
-from keras_transformer_runtime.options import group_of, takes
+from keras_transformer_runtime.files import PathLike, has_content, local_path, replacing_folder
+from keras_transformer_runtime.options import takes
 from keras_transformer_runtime.search_options import SearchOptions
 from keras_transformer_runtime.settings import write_settings, write_tokenizer
+from keras_transformer_runtime.text.options import TextOptions
 
 _OPTIONS_FILE = "translate_options.json"
 
 
 @takes(SearchOptions, as_overrides=True)
+@takes(TextOptions, as_overrides=True)
 def export_ctranslate2(
     translator: Translator, folder: PathLike, *, quantization: str = "float32", **options: Any
 ) -> Path:
@@ -31,7 +34,7 @@ def export_ctranslate2(
     Beside it go the SentencePiece model, whose plain pieces the engine takes, and
     `translate_options.json`: the `translate_batch` arguments that come closest to our search.
     """
-    folder, search = Path(folder), group_of(SearchOptions, translator).overridden(**options)
+    folder, settings = local_path(folder), settings_of(translator, **options)
     check_choice("quantization", quantization, ("float32", "int8"))
     check_expressible(translator.model)
     if has_content(folder):
@@ -47,16 +50,18 @@ def export_ctranslate2(
     spec.config.add_source_eos = True
     spec.validate()
     spec.optimize(quantization)
-    arguments = engine_options(search, tokenizer, stored_positions(translator.model))
+    arguments = engine_options(settings.search, tokenizer, stored_positions(translator.model))
     with replacing_folder(folder) as draft:
         spec.save(str(draft))
         write_tokenizer(draft, tokenizer)
-        write_settings(draft, search)
+        write_settings(draft, settings)
         (draft / _OPTIONS_FILE).write_text(json.dumps(arguments, indent=2) + "\n")
-    if search.target_prefix:
+    text = settings.text
+    handles_text = text.prefix or text.split_sentences or text.protect or text.protect_patterns
+    if handles_text or text.terms or settings.search.target_prefix or tokenizer.target_model_proto:
         warnings.warn(
-            f"{_OPTIONS_FILE} cannot hold the `target_prefix`: give the engine its pieces with "
-            "each sentence.",
+            "CTranslate2 alone knows no prefixes, sentences, protected spans or glossary. Run the "
+            "export with `keras-transformer translate` or with CTranslate2Translator, which do.",
             stacklevel=3,
         )
     return folder

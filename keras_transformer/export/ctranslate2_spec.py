@@ -11,6 +11,7 @@ from keras_transformer.layers.projection import float_kernel
 from keras_transformer.models.output_head import input_table
 from keras_transformer.models.stack import Stack
 from keras_transformer.models.transformer import Transformer
+from keras_transformer.translation.runner import alignment_layer
 from keras_transformer_runtime.errors import InputError
 from keras_transformer_runtime.search_options import MAX_OUTPUT_TOKENS
 
@@ -77,9 +78,10 @@ def model_spec(model: Transformer) -> Any:
     if model.positions == "rotary":
         options |= {"rotary_dim": 0, "rotary_base": model.rotary_base}  # 0 is the whole head.
         options["rotary_interleave"] = model.rotary_pairing == "adjacent"
+    alignment = {"alignment_layer": alignment_layer(model), "alignment_heads": model.num_heads}
     spec = specs.TransformerSpec(
         specs.TransformerEncoderSpec(model.num_layers, **options),
-        specs.TransformerDecoderSpec(model.num_decoder_layers, **options),
+        specs.TransformerDecoderSpec(model.num_decoder_layers, **options, **alignment),
     )
     spec.config.layer_norm_epsilon = model.layer_norm_epsilon
     table = _array(input_table(model.token_embedding))

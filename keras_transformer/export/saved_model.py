@@ -1,23 +1,28 @@
 """A versioned SavedModel for TF Serving."""
 
+import itertools
+import warnings
 from pathlib import Path
 from typing import Any
 
 from keras_transformer.backend import BACKEND
+from keras_transformer.translation.model_folder import settings_of
 from keras_transformer.translation.translator import Translator
 from keras_transformer_runtime.errors import InputError
-from keras_transformer_runtime.files import PathLike, replacing_folder
-from keras_transformer_runtime.options import group_of, takes
+from keras_transformer_runtime.files import PathLike, draft_folder, flush_folder, local_path
+from keras_transformer_runtime.options import takes
 from keras_transformer_runtime.search_options import SearchOptions
+from keras_transformer_runtime.text.options import TextOptions
 
 
 @takes(SearchOptions, as_overrides=True)
+@takes(TextOptions, as_overrides=True)
 def export_saved_model(translator: Translator, folder: PathLike, **options: Any) -> Path:
     """Writes `folder/<next version number>/`, and returns that path.
 
     The `serving_default` signature takes `text`, a vector of strings, and returns `translation`,
-    `score` and `error` for each. Tokenizer and search are in the graph, with the translator's
-    search options or those given here, in float32 and without XLA.
+    `score` and `error` for each. Tokenizer and search are in the graph, without XLA, and with the
+    translator's options or those given here. A warning names what the graph cannot carry.
     """
     if BACKEND != "tensorflow":
         raise InputError(f"A SavedModel needs KERAS_BACKEND=tensorflow, but it is {BACKEND}.")
@@ -26,12 +31,38 @@ def export_saved_model(translator: Translator, folder: PathLike, **options: Any)
     except ModuleNotFoundError as error:
         raise InputError(f"A SavedModel needs tensorflow-text: {error}.") from None
 
-    folder, search = Path(folder), group_of(SearchOptions, translator).overridden(**options)
+    folder, settings = local_path(folder), settings_of(translator, **options)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder.")
-    versions = [int(child.name) for child in folder.glob("*") if child.name.isdecimal()]
-    destination = folder / str(max(versions, default=0) + 1)
+    if lost := _not_carried(settings.text):
+        warnings.warn(f"The SavedModel does not carry {'; '.join(lost)}.", stacklevel=3)
     # A running server watches the folder, and must never see half a version.
-    with replacing_folder(destination) as draft:
-        write_saved_model(translator, search, draft)
-    return destination
+    with draft_folder(folder) as draft:
+        write_saved_model(translator, settings, draft)
+        flush_folder(draft)
+        return _as_next_version(draft)
+
+
+def _not_carried(options: TextOptions) -> list[str]:
+    parts = {
+        "the `glossary`": options.terms,
+        "the `protect_patterns`": options.protect_patterns,
+        "the placing of tags inside a sentence by attention: they go by their place in the "
+        "source": options.protect,
+        "the abbreviations of languages other than English": (
+            options.split_sentences and options.source_language != "en"
+        ),
+    }
+    return [part for part, is_used in parts.items() if is_used]
+
+
+def _as_next_version(draft: Path) -> Path:
+    versions = [int(child.name) for child in draft.parent.iterdir() if child.name.isdecimal()]
+    for version in itertools.count(max(versions, default=0) + 1):
+        destination = draft.with_name(str(version))
+        try:
+            return draft.rename(destination)
+        except OSError:
+            if not destination.exists():  # Or else another export has just taken the number.
+                raise
+    raise AssertionError

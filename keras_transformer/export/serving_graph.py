@@ -1,113 +1,125 @@
 """The TensorFlow graph from text to text, and its warm-up record."""
 
+import json
+import re
+from collections.abc import Callable
 from pathlib import Path
 
-import keras
 import tensorflow as tf
-import tensorflow_text
 
 from keras_transformer.backend import Tensor
-from keras_transformer.backend.hardware import MOST_LANES
-from keras_transformer.models.copies import portable
-from keras_transformer.translation.runner import SEARCH_BUDGET
-from keras_transformer.translation.translator import NO_TRANSLATION, Translator
-from keras_transformer_runtime.search_options import MAX_EXTRA_TOKENS, SearchOptions
-from keras_transformer_runtime.vocabulary import MAX_CHARACTERS_PER_TOKEN, suppressed_ids
+from keras_transformer.export.graph_search import GraphSearch
+from keras_transformer.export.graph_sentences import cut_into_segments
+from keras_transformer.export.graph_spans import Spans, in_usual_case, masked
+from keras_transformer.export.graph_strings import (
+    count_by_row,
+    joined,
+    matches,
+    replace,
+)
+from keras_transformer.translation.translator import Translator
+from keras_transformer_runtime.settings import Settings
+from keras_transformer_runtime.text import patterns
+from keras_transformer_runtime.text_translator import MAX_LINE_CHARACTERS
+from keras_transformer_runtime.vocabulary import MAX_CHARACTERS_PER_TOKEN
 
-_SPACE = r"[\s\p{Z}\x{0B}\x{1C}-\x{1F}\x{85}]"  # What Python's `strip` removes
-_FEWEST_ROWS_TO_SPLIT_OFF = 4  # A request is halved, so that a second core has work.
+_BLANK = f"[{patterns.SPACES}]*"
 
 
 class _Server:
-    def __init__(self, translator: Translator, search: SearchOptions) -> None:
-        self.translator, self.search = translator, search
-        self.model, vocabulary = portable(translator.model), translator.tokenizer
-        self.ids = vocabulary.special_ids
-        (self.prefix,) = vocabulary.encode([search.target_prefix], target=True)
-        self.tokenizer = self.detokenizer = tensorflow_text.SentencepieceTokenizer(
-            vocabulary.model_proto
-        )
-        if vocabulary.target_model_proto:
-            self.detokenizer = tensorflow_text.SentencepieceTokenizer(vocabulary.target_model_proto)
+    def __init__(self, translator: Translator, settings: Settings) -> None:
+        self.search, self._options = GraphSearch(translator, settings.search), settings.text
+        self._limit = translator.max_input_tokens
+        self._reserved = "|".join(map(re.escape, translator.tokenizer.reserved_tokens))
 
     def serve(self, text: Tensor) -> dict[str, Tensor]:
         """TF Serving merges clients' requests, so a bad row gets an `error` and fails nothing."""
-        limit = self.translator.max_input_tokens
         is_utf8 = tf.equal(tf.strings.unicode_transcode(text, "UTF-8", "UTF-8"), text)
         text = tf.where(is_utf8, text, "")
-        is_huge = tf.strings.length(text, unit="UTF8_CHAR") > limit * MAX_CHARACTERS_PER_TOKEN
-        text = tf.where(is_huge, "", text)
-        text = tf.where(tf.strings.regex_full_match(text, f"{_SPACE}*"), "", text)
-        tokens = self.tokenizer.tokenize(text)
-        is_long = is_huge | (tokens.row_lengths() > limit)
-        is_kept = tokens.with_values(tf.repeat(~is_long, tokens.row_lengths()))
-        too_long = f"The text is longer than the limit of {limit} tokens."
-        error = tf.where(is_utf8, tf.where(is_long, too_long, ""), "The text is not valid UTF-8.")
-        translation, score = self._translate(tf.ragged.boolean_mask(tokens, is_kept))
-        vanished = tf.equal(translation, "") & tf.not_equal(text, "") & ~is_long
-        translation = tf.where(vanished, NO_TRANSLATION, translation)
-        return {"translation": translation, "score": score, "error": error}
-
-    def _translate(self, sources: tf.RaggedTensor) -> tuple[Tensor, Tensor]:
-        """Translates the rows that have tokens, in batches of similar length."""
-        lengths = tf.cast(sources.row_lengths(), tf.int32)
-        order = tf.argsort(lengths, stable=True)
-        widths = tf.gather(lengths, order) + 1
-        widest = tf.maximum(tf.reduce_max(widths), 1)
-        pad, end = self.ids.pad, self.ids.end
-        source_ids = sources.to_tensor(pad, shape=[tf.size(lengths), widest])
-        source_ids = tf.where(source_ids < self.model.vocabulary_size, source_ids, self.ids.unknown)
-        source_ids += tf.one_hot(lengths, widest, end - pad, 0)
-        longest = self.search.max_new_tokens or widest + MAX_EXTRA_TOKENS + len(self.prefix)
-        half = tf.maximum((tf.size(lengths) + 1) // 2, _FEWEST_ROWS_TO_SPLIT_OFF)
-        budget = tf.minimum(SEARCH_BUDGET // self.search.num_beams, half * widest)
-
-        def next_batch(start: Tensor, outputs: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
-            candidates = widths[start : start + budget]  # The rule of `cut_by_budget`
-            fitting = candidates * tf.range(1, tf.size(candidates) + 1) <= budget
-            stop = start + tf.maximum(tf.reduce_sum(tf.cast(fitting, tf.int32)), 1)
-            rows, width = order[start:stop], widths[stop - 1]
-            new_outputs, new_scores = self._search(tf.gather(source_ids, rows)[:, :width])
-            new_outputs = tf.pad(
-                new_outputs, [(0, 0), (0, longest - tf.shape(new_outputs)[1])], constant_values=pad
-            )
-            return (
-                stop,
-                tf.tensor_scatter_nd_update(outputs, rows[:, None], new_outputs),
-                tf.tensor_scatter_nd_update(scores, rows[:, None], new_scores),
-            )
-
-        empty_rows = tf.reduce_sum(tf.cast(tf.equal(lengths, 0), tf.int32))
-        no_outputs = tf.fill([tf.size(lengths), longest], pad)
-        values = [(weight, tf.identity(weight.value)) for weight in self.model.weights]
-        # Batches overlap only in a loop without stateful ops: no variables, and no tokenizer.
-        with keras.StatelessScope(values):
-            _, outputs, scores = tf.while_loop(
-                lambda start, *_: start < tf.size(lengths),
-                next_batch,
-                (empty_rows, no_outputs, tf.zeros_like(lengths, tf.float32)),
-                parallel_iterations=MOST_LANES,
-            )
-        is_text = tf.not_equal(outputs, pad) & tf.not_equal(outputs, end)
-        texts = self.detokenizer.detokenize(tf.ragged.boolean_mask(outputs, is_text))
-        return tf.strings.regex_replace(texts, f"^{_SPACE}+|{_SPACE}+$", ""), scores
-
-    def _search(self, source_ids: Tensor) -> tuple[Tensor, Tensor]:
-        token_ids, scores = self.model.search(
-            tf.ensure_shape(source_ids, [None, None]),
-            prefix_token_ids=tf.constant([self.prefix]) if self.prefix else None,
-            suppressed_token_ids=suppressed_ids(self.translator.tokenizer),
-            **self.search.on_token_ids(),
+        most = (
+            MAX_LINE_CHARACTERS
+            if self._options.split_sentences
+            else self._limit * MAX_CHARACTERS_PER_TOKEN
         )
-        return token_ids[:, 0], scores[:, 0]
+        is_huge = tf.strings.length(text, unit="UTF8_CHAR") > most
+        text = tf.where(is_huge | matches(text, _BLANK), "", text)
+        translation, score, is_long = self._translate_lines(text)
+        too_long = f"The text is longer than the limit of {self._limit} tokens."
+        error = tf.where(
+            is_utf8, tf.where(is_huge | is_long, too_long, ""), "The text is not valid UTF-8."
+        )
+        return {
+            "translation": tf.where(is_long, "", translation),
+            "score": tf.where(is_long, 0.0, score),
+            "error": error,
+        }
+
+    def _translate_lines(self, lines: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        options, leads = self._options, tf.fill(tf.shape(lines), self._options.prefix)
+        lines = replace(lines, "[\x01-\x08]", "\u200b")  # Just as invisible, and no sign of ours
+        if self._reserved:
+            start = f"(?s)^((?:{_BLANK}(?:{self._reserved}))+{_BLANK}|)(.*)"
+            leads, lines = leads + replace(lines, start, r"\1"), replace(lines, start, r"\2")
+        lines, span_texts = (
+            masked(lines) if options.protect else (lines, tf.constant([], tf.string))
+        )
+        parts = cut_into_segments(lines, options.split_sentences, trim=options.protect)
+        segments, rows = parts.values, parts.value_rowids()
+        is_sentence = (
+            matches(segments, f".*{patterns.LETTER}.*")
+            if options.protect
+            else ~matches(segments, _BLANK)
+        )
+        earlier = tf.cumsum(count_by_row(is_sentence, rows, lines), exclusive=True)
+        is_first = tf.equal(tf.cumsum(tf.cast(is_sentence, tf.int64)), tf.gather(earlier, rows) + 1)
+
+        def translate(sources: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            """For one or several versions of all the segments, one after the other."""
+            versions = [tf.size(sources) // tf.maximum(tf.size(segments), 1)]
+            sources = tf.tile(tf.gather(leads, rows), versions) + sources
+            return self.search.translate(tf.where(wanted, sources, ""), tf.tile(is_first, versions))
+
+        if options.protect:
+            spans = Spans.of(segments, span_texts)
+            translations, scores, is_long = self._protected(spans, is_sentence, translate)
+            segments = spans.fill(span_texts)
+        else:
+            translations, scores, is_long = translate(_visible(segments), is_sentence)
+        return (
+            joined(tf.where(is_sentence, translations, segments), rows, lines),
+            tf.math.unsorted_segment_sum(scores, rows, tf.size(lines)),
+            count_by_row(is_long, rows, lines) > 0,
+        )
+
+    def _protected(
+        self, spans: Spans, is_sentence: Tensor, translate: Callable
+    ) -> tuple[Tensor, ...]:
+        """Python's first two attempts, in one batch: with numbers as they are, and swapped."""
+        attempts = [spans.stand_ins(numbers_stay) for numbers_stay in (True, False)]
+        sources = tf.concat([_visible(spans.disguised(each)) for each in attempts], 0)
+        sources, shouted = in_usual_case(sources, self.search.tokenizers[0])
+        differs = is_sentence & tf.not_equal(*tf.split(sources, 2))
+        found = translate(sources, tf.concat([is_sentence, differs], 0))
+        texts, scores, is_long, shouted = (tf.split(each, 2) for each in (*found, shouted))
+        (first, lost_first), (second, lost_second) = map(spans.restored, texts, attempts, shouted)
+        is_second = differs & ~is_long[1] & (lost_second < lost_first)
+        return (
+            tf.where(is_second, second, first),
+            tf.where(is_second, scores[1], scores[0]),
+            is_long[0],
+        )
 
 
-def write_saved_model(translator: Translator, search: SearchOptions, folder: Path) -> None:
-    server = _Server(translator, search)
+def _visible(texts: Tensor) -> Tensor:
+    return replace(replace(texts, patterns.INVISIBLE, ""), patterns.IDLE_JOINERS, r"\1")
+
+
+def write_saved_model(translator: Translator, settings: Settings, folder: Path) -> None:
+    server = _Server(translator, settings)
     root = tf.Module()
     # TF Serving's loader finds only variables that are tracked as TensorFlow's own.
-    root.weights = [variable.value for variable in server.model.variables]
-    root.tokenizers = [server.tokenizer, server.detokenizer]
+    root.weights = [variable.value for variable in server.search.model.weights]
+    root.tokenizers = server.search.tokenizers
     signature = [tf.TensorSpec([None], tf.string, name="text")]
     root.serve = tf.function(server.serve, input_signature=signature, autograph=False)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
@@ -115,6 +127,8 @@ def write_saved_model(translator: Translator, search: SearchOptions, folder: Pat
 
     extras = folder / "assets.extra"
     extras.mkdir()
+    if settings.origin:
+        (extras / "origin.json").write_text(json.dumps(settings.origin) + "\n")
     with tf.io.TFRecordWriter(str(extras / "tf_serving_warmup_requests")) as writer:
         writer.write(_prediction_log(["A short sentence to warm up with."]))
 

@@ -10,7 +10,7 @@ from keras import ops
 from keras_transformer.backend import Shape, Tensor
 from keras_transformer.backend.tensors import indices
 from keras_transformer.layers.attention.cache import slot_count
-from keras_transformer.layers.attention.choice import chosen_method, run_method
+from keras_transformer.layers.attention.choice import check_features, chosen_method, run_method
 from keras_transformer.layers.attention.heads import heads_dense, join_heads, split_heads
 from keras_transformer.layers.attention.method import AttentionMethod, Context, method_of
 from keras_transformer.layers.base import SequenceLayer, register, sequence_width
@@ -85,6 +85,7 @@ class MultiHeadAttention(SequenceLayer):
         self.output_gain = output_gain
         self._check_arguments()
         self._method = chosen_method(self.attention_method, attention_block_size, attention_window)
+        check_features(self._method, Context(alibi=positions == "alibi", dropout=dropout))
 
     def build(self, query_shape: Shape, value_shape: Shape, key_shape: Shape | None = None) -> None:
         width = sequence_width("query", query_shape)
@@ -182,6 +183,7 @@ class MultiHeadAttention(SequenceLayer):
             query_positions=positions,
             key_positions=indices(slots)[None] if position_ids is None else key_position_ids,
         )
+        check_features(self._method, context._replace(attention_mask=None))
         heads = self._heads(x, x, x, positions, positions)
         outputs, cache = self._method.attend_with_cache(*heads, cache, index, context)
         return join_heads(self.output_dense, outputs), cache

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_transformer.backend import Tensor
+from keras_transformer.backend import Shape, Tensor
 from keras_transformer.layers.base import SequenceLayer, register, sequence_width
 from keras_transformer.layers.relative_positions import position_angles, positions_of
 from keras_transformer_runtime.errors import check_positive
@@ -27,7 +27,9 @@ class PositionalEncoding(SequenceLayer):
         super().__init__(**kwargs)
         check_positive(max_wavelength=max_wavelength)
         self.max_wavelength = max_wavelength
-        self.built = True
+
+    def build(self, inputs_shape: Shape) -> None:
+        sequence_width("inputs", inputs_shape)
 
     def call(
         self, inputs: Tensor, start_index: Any = 0, *, position_ids: Tensor | None = None

@@ -11,7 +11,7 @@ from keras_transformer.backend import Tensor
 from keras_transformer.backend.checks import check_at_most
 from keras_transformer.backend.compiling import Programs
 from keras_transformer.backend.hardware import prefers_xla
-from keras_transformer.backend.tensors import indices, take_per_row
+from keras_transformer.backend.tensors import stable_argsort, take_per_row
 from keras_transformer.decoding.beam_search import search_with_rows
 from keras_transformer.decoding.rules import NO_TOKEN, Rules
 from keras_transformer.decoding.sampling import Sampler, draw, follow, likeliest
@@ -88,6 +88,4 @@ class Continuation:
 
 
 def _padded_on_the_left(prompt: Tensor) -> Tensor:
-    length = ops.shape(prompt)[1]
-    order = ops.argsort(ops.cast(prompt > NO_TOKEN, "int32") * length + indices(length), axis=1)
-    return take_per_row(prompt, order)
+    return take_per_row(prompt, stable_argsort(ops.cast(prompt > NO_TOKEN, "int32")))

@@ -31,6 +31,15 @@ class Recipe:
     def consistency_weight_at(self, step: int) -> float:
         return self.consistency_weight if step >= self.consistency_start else 0.0
 
+    def for_fine_tuning(self, hidden_dim: int, with_lora: bool) -> dict[str, Any]:
+        """What to change for a trained model: a short run, at a rate that does not undo it."""
+        peak = self.learning_rate or (hidden_dim * self.warmup_steps) ** -0.5
+        rate = min(peak / 8, 5e-4) if self != _PRETRAINED else peak
+        return {
+            "learning_rate": 4 * rate if with_lora else rate,  # Its updates start from zero.
+            "batch_tokens": min(self.batch_tokens, 4_096),
+        } | {name: getattr(_PRETRAINED, name) for name in _SHORT_RUN}
+
     def optimizer(
         self, hidden_dim: int, total_steps: int | None = None, clip_norm: float | None = None
     ) -> keras.optimizers.Optimizer:
@@ -51,6 +60,17 @@ class Preset:
     model: dict[str, Any]
     recipe: Recipe
 
+
+_SHORT_RUN = ("steps", "warmup_steps", "cooldown", "checkpoint_every", "average_last")
+_PRETRAINED = Recipe(
+    batch_tokens=1_024,
+    steps=500,
+    warmup_steps=30,
+    learning_rate=3e-4,
+    cooldown=0.5,
+    checkpoint_every=100,
+    average_last=2,
+)
 
 PRESETS = {
     "tiny": Preset(
@@ -82,7 +102,14 @@ PRESETS = {
         {"num_heads": 16, "hidden_dim": 1024, "intermediate_dim": 4096, "dropout": 0.3},
         Recipe(steps=300_000, checkpoint_every=600, average_last=20),
     ),
+    "pretrained": Preset({}, _PRETRAINED),  # What `from_pretrained` gives its models
 }
+PRESETS["tiny-post-norm"] = Preset(
+    PRESETS["tiny"].model | {"normalize_first": False},
+    dataclasses.replace(
+        PRESETS["tiny"].recipe, steps=12_000, consistency_weight=0.0, consistency_start=0
+    ),
+)
 
 
 def preset_named(name: str) -> Preset:

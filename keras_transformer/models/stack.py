@@ -44,7 +44,8 @@ class Stack:
         if self.max_length and isinstance(length, int) and not tokens.has_gaps:
             check_positions(length, self.max_length, "inputs")  # XLA could not say so later.
         x = self._embed(tokens.ids, tokens.positions, tokens.segments, training)
-        relative = tokens.positions if tokens.has_gaps else None
+        # Exact attention depends on distances alone, so it can count columns.
+        relative = tokens.positions if tokens.has_gaps or self.layers[0].attention_method else None
         options = {"position_ids": relative, "training": training}
         if self.position_bias is not None:
             places = _places(tokens, x)

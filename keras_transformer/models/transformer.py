@@ -117,12 +117,15 @@ class Transformer(TokenModel):
         return self.head.logits(self.decoder_stack(target, training, encoder_sequence, source)[0])
 
     def attention_scores(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """(batch, layers, heads, queries, keys) weights under "encoder", "decoder" and "cross"."""
+        """(batch, layers, heads, queries, keys) weights under "encoder", "decoder" and "cross".
+
+        An encoder with an `attention_method` has none.
+        """
         source, target = self._both_sides(inputs)
-        memory, encoder = self.encoder_stack(source, False, return_scores=True)
+        has_weights = not self.attention_method
+        memory, encoder = self.encoder_stack(source, False, return_scores=has_weights)
         _, decoder = self.decoder_stack(target, False, memory, source, return_scores=True)
-        return {
-            "encoder": ops.stack(encoder, axis=1),
+        return ({"encoder": ops.stack(encoder, axis=1)} if has_weights else {}) | {
             "decoder": ops.stack([layer["self_attention"] for layer in decoder], axis=1),
             "cross": ops.stack([layer["cross_attention"] for layer in decoder], axis=1),
         }

@@ -72,9 +72,10 @@ class CheckpointStore:
         ]
 
     def is_sound(self, step: int) -> bool:
+        """Whether the file is whole, and is not another step's under this one's name."""
         try:
             with zipfile.ZipFile(self.path(step)) as archive:
-                return archive.testzip() is None and "step.npy" in archive.namelist()
+                return archive.testzip() is None and np.load(archive.open("step.npy")) == step
         except _DAMAGE:
             return False
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 import inspect
+from pathlib import Path
 from typing import Any
 
 from keras_transformer.models.presets import Recipe, preset_named
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.training.config import TrainingConfig
 from keras_transformer_runtime.errors import (
     InputError,
     check_at_least,
@@ -14,12 +14,15 @@ from keras_transformer_runtime.errors import (
     check_number,
     check_positive,
 )
+from keras_transformer_runtime.files import local_path
 from keras_transformer_runtime.options import names_of
 from keras_transformer_runtime.search_options import SearchOptions
+from keras_transformer_runtime.training_config import TrainingConfig
 
 DEFAULT_PRESET = "tiny"
 PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
 DROPOUT_OPTIONS = ("dropout", "attention_dropout", "activation_dropout")
+_WIDTHS = ("hidden_dim", "intermediate_dim", "num_heads", "key_dim", "value_dim", "lora_rank")
 # A training option with the name of a model's argument is that argument, but for these three.
 _MODEL_OPTIONS = [
     name
@@ -30,7 +33,12 @@ _MODEL_OPTIONS = [
 
 
 def check_config(config: TrainingConfig) -> None:
+    local_path(config.output)
     _check_sources(config)
+    check_at_least(1, lora_rank=config.lora_rank)
+    check_number(1, below=1001, **given(config, ("num_layers", "num_decoder_layers")))
+    check_number(1, below=2**17, **given(config, _WIDTHS))
+    check_number(1, below=2**22, vocabulary_size=config.vocabulary_size)
     if config.steps is not None and config.epochs is not None:
         raise InputError("Give `steps` or `epochs`, not both.")
     check_choice("precision", config.precision, PRECISIONS)
@@ -51,6 +59,11 @@ def check_config(config: TrainingConfig) -> None:
         check_number(0, below=1, cooldown=config.cooldown)
     recipe = recipe_of(config)
     SearchOptions().overridden(num_beams=recipe.num_beams, length_penalty=recipe.length_penalty)
+    if config.accumulation_steps > recipe.batch_tokens:
+        raise InputError(
+            f"`accumulation_steps` is {config.accumulation_steps}, more parts than a batch has "
+            "tokens. Lower it."
+        )
     if config.consistency_start and not recipe.consistency_weight:
         raise InputError("`consistency_start` needs a `consistency_weight` above 0.")
 
@@ -63,14 +76,34 @@ def _check_sources(config: TrainingConfig) -> None:
     ):
         if (getattr(config, first) is None) != (getattr(config, second) is None):
             raise InputError(f"`{first}` and `{second}` must be given together.")
-    if sum(each is not None for each in (config.source, config.table, config.tfds)) != 1:
-        raise InputError("Give the text in one way: `source` and `target`, `table`, or `tfds`.")
+    if len(paths_of(config.source)) != len(paths_of(config.target)):
+        raise InputError("`source` and `target` must name equally many files.")
+    count = len(paths_of(config.source)) + len(paths_of(config.table)) + bool(config.tfds)
+    if not count:
+        raise InputError("Give the text: `source` and `target`, `table`, or `tfds`.")
+    if config.weights is not None:
+        for weight in config.weights:
+            check_positive(weights=weight)
+        if len(config.weights) != count:
+            raise InputError(f"`weights` needs a number for each of the {count} corpora.")
+        if max(config.weights) > 1000 * min(config.weights):
+            raise InputError("`weights` may differ at most 1,000-fold.")
+    if config.reserved_tokens and (config.tokenizer or config.init_from):
+        raise InputError(
+            "`reserved_tokens` go into a new vocabulary, not `tokenizer` or `init_from`."
+        )
+    if config.lora_rank and not config.init_from:
+        raise InputError("`lora_rank` needs a model to adapt: give `init_from`.")
     if config.valid_source and config.valid_table:
         raise InputError("Give `valid_source` and `valid_target`, or `valid_table`, not both.")
     if config.patience and not (config.valid_source or config.valid_table or config.tfds):
         raise InputError("`patience` needs validation text.")
     if config.tokenizer and config.init_from:
         raise InputError("`init_from` brings its own tokenizer: leave `tokenizer` out.")
+
+
+def paths_of(value: tuple[Path, ...] | Path | None) -> tuple[Path, ...]:
+    return value if isinstance(value, tuple) else () if value is None else (value,)
 
 
 def given(config: TrainingConfig, names: Any) -> dict[str, Any]:

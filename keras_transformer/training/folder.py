@@ -70,7 +70,7 @@ class TrainingFolder:
             )
             if self.record["format_version"] == 1:
                 self.record["identity"] = from_version_1(self.record["identity"])
-        elif (self.path / SETTINGS_FILE).exists():
+        elif (self.path / SETTINGS_FILE).exists() and not self._holds_only_its_start():
             raise InputError(
                 f"{self.path} holds a model but no checkpoint to resume from. "
                 "Choose another `output`, and name this one with `init_from`."
@@ -93,6 +93,16 @@ class TrainingFolder:
                 "Choose another `output`, with `init_from` to start from this model."
             )
         stored.update(facts)
+
+    def prune_cache(self, kept: list[Path | None]) -> None:
+        for stale in (*self.cache.glob("tokens-*"), *self.cache.glob(f"{DRAFT_PREFIX}*")):
+            if stale not in kept:
+                shutil.rmtree(stale, ignore_errors=True)
+
+    def _holds_only_its_start(self) -> bool:
+        """Whether the model is still the one that fine-tuning began from."""
+        record = read_versioned_json(self.path / _RECORD_FILE, FORMAT_VERSION, ("validations",))
+        return list(record["validations"]) == ["step 0"]
 
     def _holds_files(self) -> bool:
         return not self.path.is_dir() or any(

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.training.config import TrainingConfig
 from keras_transformer.training.config_rules import DROPOUT_OPTIONS, recipe_of
+from keras_transformer_runtime.training_config import TrainingConfig
 
 # Arguments that a resumed run may change, or that other facts cover.
 _FREE = """
@@ -20,6 +20,7 @@ def run_facts(config: TrainingConfig, arguments: dict[str, Any]) -> dict[str, An
     return _model_facts(arguments) | {
         "`preset`": arguments["recipe"],
         "`seed`": config.seed,
+        "`lora_rank`": config.lora_rank,
         "`batch_tokens`": recipe_of(config).batch_tokens,
         "`precision=mixed_float16`": config.precision == "mixed_float16",
     }
@@ -35,7 +36,7 @@ def from_version_1(facts: dict[str, Any]) -> dict[str, Any]:
     defaults = {
         name: each.default for name, each in inspect.signature(Transformer).parameters.items()
     }
-    return _model_facts(defaults) | renamed
+    return _model_facts(defaults) | {"`lora_rank`": None} | renamed
 
 
 def _model_facts(arguments: dict[str, Any]) -> dict[str, Any]:

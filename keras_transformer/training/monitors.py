@@ -87,6 +87,8 @@ class Bleu(_TranslatingCallback):
             `val_chrf` and `val_perplexity` to the logs, for `EarlyStopping` and the like.
         log_dir: Also write the scores and sample translations to `log_dir/validation`.
         num_beams: 1 is greedy search, the fastest.
+        bleu_tokenizer: One of sacreBLEU's; by default the one for the references' language.
+        prefix: Put before each source, as T5 needs.
 
     `history` maps each step to its `Evaluation`.
     """
@@ -99,9 +101,16 @@ class Bleu(_TranslatingCallback):
         *,
         log_dir: PathLike | None = None,
         num_beams: int = 1,
+        bleu_tokenizer: str | None = None,
+        prefix: str = "",
     ) -> None:
         super().__init__(tokenizer, every)
-        self._validation = Validation(pairs, log_dir, num_beams)
+        self._validation = Validation(
+            ((prefix + a if a.strip() else a, b) for a, b in pairs),
+            log_dir,
+            num_beams,
+            bleu_tokenizer,
+        )
         self.history: dict[int, Evaluation] = {}
 
     def _act(self, step: int, logs: Logs) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 from typing import Any
@@ -14,58 +15,71 @@ from keras_transformer.backend.hardware import has_gpu
 from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.corpus import Corpus, digest_of
 from keras_transformer.data.encoded_pairs import EncodedPairs
+from keras_transformer.data.mixture import Mixture
 from keras_transformer.layers.base import arguments_of
 from keras_transformer.models.presets import preset_named
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.training.config import TrainingConfig
 from keras_transformer.training.config_rules import (
     DEFAULT_PRESET,
     DROPOUT_OPTIONS,
     given,
     model_overrides,
+    paths_of,
     recipe_of,
 )
+from keras_transformer.training.corpus_report import sample_of, text_handling, warn_of_foreign_text
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.progress import say
+from keras_transformer.translation.model_folder import settings_of
 from keras_transformer.translation.translator import Translator
 from keras_transformer_runtime.errors import InputError
 from keras_transformer_runtime.files import replacing_file
 from keras_transformer_runtime.search_options import MAX_INPUT_TOKENS
 from keras_transformer_runtime.settings import read_tokenizer
 from keras_transformer_runtime.special_ids import SpecialIds
+from keras_transformer_runtime.text.options import TextOptions
 from keras_transformer_runtime.tokenizer import Tokenizer
+from keras_transformer_runtime.training_config import TrainingConfig
 
 
-def with_defaults(config: TrainingConfig, parent: Translator | None) -> TrainingConfig:
+def with_defaults(
+    config: TrainingConfig, parent: Translator | None, is_gentle: bool
+) -> TrainingConfig:
     """Fills in the options that depend on the machine or on the model being fine-tuned."""
     defaults: dict[str, Any] = {"use_xla": has_gpu()}
     if parent:
         defaults["preset"] = parent.model.recipe
         defaults |= {name: getattr(parent, name) for name in ("num_beams", "length_penalty")}
+    if parent and is_gentle and not config.preset:
+        recipe = preset_named(parent.model.recipe).recipe
+        defaults |= recipe.for_fine_tuning(parent.model.hidden_dim, bool(config.lora_rank))
+        if config.epochs:
+            del defaults["steps"]
     return dataclasses.replace(config, **defaults | given(config, defaults))
 
 
-def open_corpora(config: TrainingConfig) -> tuple[Corpus, list[tuple[str, str]] | None]:
-    """The training corpus, and the validation pairs if there are any."""
+def open_corpora(config: TrainingConfig) -> tuple[list[Corpus], list[tuple[str, str]] | None]:
+    """The training corpora, and the validation pairs if there are any."""
 
-    def from_files(source: Any, target: Any, table: Any) -> Corpus | None:
-        if table:
-            options = {n: getattr(config, n) for n in ("format", "header", "delimiter", "quoted")}
-            return Corpus.from_table(table, config.columns, encoding=config.encoding, **options)
-        return Corpus.from_files(source, target, encoding=config.encoding) if source else None
+    def from_files(sources: Any, targets: Any, tables: Any) -> list[Corpus]:
+        options = {
+            n: getattr(config, n) for n in ("format", "header", "delimiter", "quoted", "encoding")
+        }
+        sides = zip(paths_of(sources), paths_of(targets), strict=True)
+        return [Corpus.from_files(*pair, encoding=config.encoding) for pair in sides] + [
+            Corpus.from_table(table, config.columns, **options) for table in paths_of(tables)
+        ]
 
     validation = from_files(config.valid_source, config.valid_target, config.valid_table)
-    corpus = from_files(config.source, config.target, config.table)
-    if corpus is None:
-        assert config.tfds and config.languages
-        dataset = (config.tfds, config.languages)
-        corpus = Corpus.from_tfds(*dataset, data_dir=config.tfds_data_dir)
-        if validation is None:
-            with contextlib.suppress(InputError):  # Not every dataset has this split.
-                validation = Corpus.from_tfds(
-                    *dataset, split="validation", data_dir=config.tfds_data_dir
-                )
-    return corpus, None if validation is None else list(validation)
+    corpora = from_files(config.source, config.target, config.table)
+    if config.tfds and config.languages:
+        from_tfds = functools.partial(
+            Corpus.from_tfds, config.tfds, config.languages, data_dir=config.tfds_data_dir
+        )
+        corpora.append(from_tfds())
+        with contextlib.suppress(InputError):  # Not every dataset has this split.
+            validation = validation or [from_tfds(split="validation")]
+    return corpora, list(itertools.chain(*validation)) if validation else None
 
 
 def model_arguments(config: TrainingConfig, parent: Translator | None) -> dict[str, Any]:
@@ -76,6 +90,8 @@ def model_arguments(config: TrainingConfig, parent: Translator | None) -> dict[s
         arguments = {"recipe": config.preset or DEFAULT_PRESET}
         arguments |= preset_named(arguments["recipe"]).model
     else:
+        if parent.model.token_embedding.quantization_mode:
+            raise InputError("The model of `init_from` is quantized. Start from its original.")
         arguments = arguments_of(parent.model) | {"recipe": config.preset}
         for name, value in overrides.items():
             if name not in (*DROPOUT_OPTIONS, "attention_block_size") and value != arguments[name]:
@@ -91,7 +107,7 @@ def model_arguments(config: TrainingConfig, parent: Translator | None) -> dict[s
 
 
 def find_tokenizer(
-    config: TrainingConfig, folder: TrainingFolder, corpus: Corpus, parent: Translator | None
+    config: TrainingConfig, folder: TrainingFolder, corpora: list[Corpus], parent: Translator | None
 ) -> Tokenizer:
     """The user's, the parent model's, the resumed run's, or one learned from the corpus."""
     if parent:
@@ -101,7 +117,9 @@ def find_tokenizer(
     elif folder.has_progress():
         tokenizer = read_tokenizer(folder.path)
     else:
-        tokenizer = _learned_tokenizer(config, folder, corpus)
+        tokenizer = _learned_tokenizer(config, folder, corpora)
+    if missing := set(config.reserved_tokens) - set(tokenizer.reserved_tokens):
+        raise InputError(f"The run began without the `reserved_tokens` {sorted(missing)}.")
     size = tokenizer.vocabulary_size
     folder.require_same({"the vocabulary size": config.vocabulary_size or size})
     if config.vocabulary_size not in (None, size):
@@ -113,34 +131,87 @@ def find_tokenizer(
     return tokenizer
 
 
-def _learned_tokenizer(config: TrainingConfig, folder: TrainingFolder, corpus: Corpus) -> Tokenizer:
+def _learned_tokenizer(
+    config: TrainingConfig, folder: TrainingFolder, corpora: list[Corpus]
+) -> Tokenizer:
     size, exact = recipe_of(config).vocabulary_size, config.vocabulary_size is not None
-    path = folder.cache / f"vocabulary-{digest_of(corpus)[:24]}-{size}-{exact}.model"
+    inputs = repr(([digest_of(each) for each in corpora], size, exact, config.reserved_tokens))
+    path = folder.cache / f"vocabulary-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}.model"
     with contextlib.suppress(InputError):  # Missing or damaged
         return Tokenizer(path)
     pairs = tqdm(
-        corpus, "Reading for the vocabulary", unit=" pairs", disable=None, leave=False, delay=1
+        itertools.chain(*corpora),
+        "Reading for the vocabulary",
+        unit=" pairs",
+        disable=None,
+        leave=False,
+        delay=1,
     )
-    tokenizer = Tokenizer.train(itertools.chain.from_iterable(pairs), size, exact_size=exact)
+    texts = itertools.chain.from_iterable(pairs)
+    tokenizer = Tokenizer.train(
+        texts, size, exact_size=exact, reserved_tokens=config.reserved_tokens
+    )
     with replacing_file(path) as draft:
         tokenizer.save(draft)
     return tokenizer
 
 
-def token_batches(
+def encoded_corpora(
     config: TrainingConfig,
     folder: TrainingFolder,
-    corpus: Corpus,
+    corpora: list[Corpus],
     tokenizer: Tokenizer,
     arguments: dict[str, Any],
-) -> TokenBatches:
-    batch_tokens = recipe_of(config).batch_tokens
-    max_length = min(config.max_length, batch_tokens)
+) -> list[EncodedPairs]:
+    max_length = min(config.max_length, recipe_of(config).batch_tokens)
     if arguments["positions"] == "learned":
         max_length = min(max_length, arguments["max_length"], MAX_INPUT_TOKENS)
-    pairs = EncodedPairs.cached(corpus, tokenizer, max_length, folder.cache, prune=True)
+    parts = [EncodedPairs.cached(each, tokenizer, max_length, folder.cache) for each in corpora]
+    folder.prune_cache([part.folder for part in parts])
+    for part in parts:
+        say(f"Training text: {part.describe(max_length)}")
+    return parts
+
+
+def token_batches(
+    config: TrainingConfig, folder: TrainingFolder, parts: list[EncodedPairs]
+) -> TokenBatches:
+    pairs = Mixture(parts, config.weights or [1.0] * len(parts)) if len(parts) > 1 else parts[0]
     folder.require_same({"the training data": f"{len(pairs)} pairs, checksum {pairs.digest[:12]}"})
-    say(f"Training text: {pairs.describe(max_length)}")
     # Padding decides which batch belongs to a step, so a run keeps it on any later device.
     fixed_shapes = folder.record.setdefault("fixed_shapes", config.use_xla or BACKEND == "jax")
-    return TokenBatches(pairs, batch_tokens, config.seed, fixed_shapes)
+    return TokenBatches(pairs, recipe_of(config).batch_tokens, config.seed, fixed_shapes)
+
+
+def translator_options(
+    config: TrainingConfig,
+    folder: TrainingFolder,
+    parts: list[EncodedPairs],
+    tokenizer: Tokenizer,
+    parent: Translator | None,
+) -> dict[str, Any]:
+    """The parent's options, the recipe's search, and the text handling that the corpus allows."""
+    recipe = recipe_of(config)
+    options = settings_of(parent).options() if parent else vars(TextOptions()).copy()
+    options["source_language"] = (
+        config.languages[0] if config.languages else options["source_language"]
+    )
+    if not folder.has_progress():
+        sample = sample_of(parts)
+        if parent or config.tokenizer:
+            warn_of_foreign_text(sample, tokenizer)
+        folder.record["text"] = text_handling(
+            sample, tokenizer, options["prefix"], options["source_language"]
+        )
+    handling = folder.record.setdefault("text", {"split_sentences": False, "protect": False})
+    handling |= given(config, handling)
+    will = {name: "will" if is_on else "will not" for name, is_on in handling.items()}
+    say(
+        f"The model {will['split_sentences']} split lines into sentences, "
+        f"and {will['protect']} protect placeholders, tags and numbers."
+    )
+    return (
+        options
+        | handling
+        | {"num_beams": recipe.num_beams, "length_penalty": recipe.length_penalty}
+    )

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,22 +16,25 @@ import keras
 from keras_transformer.backend import BACKEND
 from keras_transformer.backend.hardware import OUT_OF_MEMORY
 from keras_transformer.data.batches import TokenBatches
+from keras_transformer.data.corpus import with_prefix
 from keras_transformer.data.dataset import as_dataset
 from keras_transformer.models.copies import portable_copy
 from keras_transformer.models.presets import Recipe
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.training.checkpoint_store import CheckpointStore
 from keras_transformer.training.checkpoints import Checkpoints
-from keras_transformer.training.config import TrainingConfig
 from keras_transformer.training.config_rules import DROPOUT_OPTIONS, check_config, recipe_of
+from keras_transformer.training.corpus_report import count_faults, show_first_pairs
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.identity import run_facts
 from keras_transformer.training.monitors import TensorBoard
 from keras_transformer.training.preparation import (
+    encoded_corpora,
     find_tokenizer,
     model_arguments,
     open_corpora,
     token_batches,
+    translator_options,
     with_defaults,
 )
 from keras_transformer.training.progress import Progress, say
@@ -38,7 +43,9 @@ from keras_transformer.training.strategy import choose_devices, is_chief
 from keras_transformer.training.validation import AttentionPictures, Validation
 from keras_transformer.translation.translator import Translator
 from keras_transformer_runtime.errors import InputError, TrainingError
+from keras_transformer_runtime.interrupts import interrupts_delivered
 from keras_transformer_runtime.tokenizer import Tokenizer
+from keras_transformer_runtime.training_config import TrainingConfig
 
 _PICTURED_TOKENS = 24
 
@@ -54,70 +61,109 @@ def train(config: TrainingConfig) -> Translator:
     check_config(config)
     devices = choose_devices()  # First: workers must meet before TensorFlow runs anything.
     parent = Translator.load(config.init_from) if config.init_from else None
-    config = with_defaults(config, parent)
-    check_config(config)  # The parent may have brought another preset.
-    arguments = model_arguments(config, parent)
-    corpus, validation = open_corpora(config)
-    recipe = recipe_of(config)
+    corpora, validation = open_corpora(config)
 
-    with _opened(config.output) as folder:
+    with interrupts_delivered(), _opened(config.output) as folder:
+        # A run of format 1 goes on by the recipe that it began with: the parent's own.
+        is_gentle = folder.record.setdefault("fine_tuning_recipe", not folder.has_progress())
+        config = with_defaults(config, parent, is_gentle)
+        check_config(config)  # The parent may have brought another preset.
+        arguments, recipe = model_arguments(config, parent), recipe_of(config)
         if parent and folder.record.get("format_version") == 1:
             del folder.record["identity"]["`preset`"]  # It was the parent's, whichever was given.
         folder.require_same(run_facts(config, arguments))
-        tokenizer = find_tokenizer(config, folder, corpus, parent)
+
+        is_new, prefix = not folder.has_progress(), parent.prefix if parent else ""
+        for corpus in corpora if is_new else ():
+            show_first_pairs(corpus)
+        tokenizer = find_tokenizer(config, folder, corpora, parent)
         monitors = _validation_monitors(config, folder, tokenizer, validation)
-        batches = token_batches(config, folder, corpus, tokenizer, arguments)
+        corpora = [with_prefix(corpus, prefix) for corpus in corpora]
+        parts = encoded_corpora(config, folder, corpora, tokenizer, arguments)
+        if is_new:
+            count_faults(parts, tokenizer, prefix, validation)
+        batches = token_batches(config, folder, parts)
+        options = translator_options(config, folder, parts, tokenizer, parent)
         total_steps = config.epochs * batches.steps_per_epoch if config.epochs else recipe.steps
+        if total_steps < recipe.warmup_steps:
+            warnings.warn(
+                f"The run ends at step {total_steps}, inside its warm-up of {recipe.warmup_steps} "
+                "steps, so the rate never peaks. Lower `warmup_steps`.",
+                stacklevel=2,
+            )
+
         with devices.scope():
-            model = _compiled_model(config, tokenizer, arguments, total_steps)
-        if parent:
-            model.set_weights(parent.model.get_weights())
+            model = _compiled_model(config, tokenizer, arguments, total_steps, parent)
+        candidate = Translator(portable_copy(model), tokenizer, **options)
+        candidate.origin = parent.origin if parent else None
+        if config.lora_rank:
+            candidate.model.enable_lora(config.lora_rank)  # So that checkpoints fit it
+        trained = sum(math.prod(weight.shape) for weight in model.trainable_weights)
         say(
-            f"Training {model.count_params():,} parameters with {model.vocabulary_size} pieces "
+            f"Training {trained:,} parameters with {model.vocabulary_size} pieces "
             f"on {devices.description}{', with XLA' if config.use_xla else ''}: "
             f"{total_steps} steps, {batches.steps_per_epoch} an epoch."
         )
-
-        every = recipe.checkpoint_every
-        checkpoints = Checkpoints(folder.checkpoints, every, keep=recipe.average_last)
-        start = checkpoints.restore(model)
-        if start:
-            say(f"Resuming from step {start}")
-        candidate = Translator(
-            portable_copy(model),
-            tokenizer,
-            num_beams=recipe.num_beams,
-            length_penalty=recipe.length_penalty,
+        selection = ModelSelection(
+            folder, candidate, recipe.checkpoint_every, *monitors, config.patience
         )
-        selection = ModelSelection(folder, candidate, every, *monitors, config.patience)
-        logs = [TensorBoard(folder.logs)] if config.tensorboard else []
-        try:
-            selection.begin(model, start)
-            if start < total_steps and not selection.is_out_of_patience():
-                steps = range(start, total_steps)
-                _fit(model, batches, recipe, steps, [*logs, checkpoints, selection])
-            selection.finish(model, checkpoints)
-        except OSError as error:
-            reason = f"Could not write to {folder.path}: {error.strerror or error}."
-            raise TrainingError(f"{reason} {CheckpointStore(folder.checkpoints).kept()}") from None
-        except OUT_OF_MEMORY:
-            advice = "A step does not fit into memory: raise `accumulation_steps`."
-            raise TrainingError(f"{advice} {CheckpointStore(folder.checkpoints).kept()}") from None
+        del parent
+        _run_steps(config, folder, model, batches, selection, total_steps)
     return Translator.load(config.output) if is_chief() else candidate
 
 
+def _run_steps(
+    config: TrainingConfig,
+    folder: TrainingFolder,
+    model: Transformer,
+    batches: TokenBatches,
+    selection: ModelSelection,
+    total_steps: int,
+) -> None:
+    recipe, store = recipe_of(config), CheckpointStore(folder.checkpoints)
+    checkpoints = Checkpoints(folder.checkpoints, recipe.checkpoint_every, keep=recipe.average_last)
+    start = checkpoints.restore(model)
+    if start:
+        say(f"Resuming from step {start}")
+    logs = [TensorBoard(folder.logs)] if config.tensorboard else []
+    try:
+        selection.begin(model, start, is_trained=config.init_from is not None)
+        if start < total_steps and not selection.is_out_of_patience():
+            _fit(model, batches, recipe, range(start, total_steps), [*logs, checkpoints, selection])
+        selection.finish(model, checkpoints)
+    except OSError as error:
+        reason = f"Could not write to {folder.path}: {error.strerror or error}."
+        raise TrainingError(f"{reason} {store.kept()}") from None
+    except OUT_OF_MEMORY:
+        advice = "A step does not fit into memory: raise `accumulation_steps`."
+        raise TrainingError(f"{advice} {store.kept()}") from None
+
+
 def _compiled_model(
-    config: TrainingConfig, tokenizer: Tokenizer, arguments: dict[str, Any], total_steps: int
+    config: TrainingConfig,
+    tokenizer: Tokenizer,
+    arguments: dict[str, Any],
+    total_steps: int,
+    parent: Translator | None,
 ) -> Transformer:
     keras.utils.set_random_seed(config.seed)
     recipe = recipe_of(config)
-    model = Transformer(
-        tokenizer.vocabulary_size,
-        **arguments,
-        **tokenizer.special_ids.as_model_arguments(),
-        use_xla=bool(config.use_xla),
-        dtype=config.precision,
-    )
+    arguments = arguments | tokenizer.special_ids.as_model_arguments()
+    try:
+        model = Transformer(
+            tokenizer.vocabulary_size,
+            **arguments,
+            use_xla=bool(config.use_xla),
+            dtype=config.precision,
+        )
+    except OUT_OF_MEMORY:
+        raise InputError(
+            "The model does not fit into memory. Lower `hidden_dim` or `num_layers`."
+        ) from None
+    if parent:
+        model.set_weights(parent.model.get_weights())
+    if config.lora_rank:
+        model.enable_lora(config.lora_rank)
     model.compile(
         recipe.optimizer(model.hidden_dim, total_steps, config.clip_norm),
         label_smoothing=recipe.label_smoothing,
@@ -143,7 +189,9 @@ def _validation_monitors(
         if config.patience:
             raise InputError("`patience` needs validation text.")
         return None, None
-    validation = Validation(pairs, folder.logs if config.tensorboard else None)
+    validation = Validation(
+        pairs, folder.logs if config.tensorboard else None, 1, config.bleu_tokenizer
+    )
     short = (text for text, _ in pairs if 0 < len(tokenizer.encode([text])[0]) <= _PICTURED_TOKENS)
     text = next(short, None) if config.tensorboard else None
     return validation, AttentionPictures(text, folder.logs) if text else None

@@ -1,7 +1,5 @@
 """Choosing the model that a training folder offers: the best by validation, or else the last."""
 
-import hashlib
-
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.folder import TrainingFolder
@@ -10,10 +8,10 @@ from keras_transformer.training.step_callback import Logs, StepCallback
 from keras_transformer.training.strategy import is_chief, sum_over_workers
 from keras_transformer.training.validation import AttentionPictures, Validation
 from keras_transformer.translation.evaluation import Evaluation
-from keras_transformer.translation.model_folder import MODEL_FILE
+from keras_transformer.translation.model_folder import has_sound_model, settings_of
 from keras_transformer.translation.translator import Translator
 from keras_transformer_runtime.errors import InputError
-from keras_transformer_runtime.settings import write_tokenizer
+from keras_transformer_runtime.settings import write_settings, write_tokenizer
 
 
 class ModelSelection(StepCallback):
@@ -40,14 +38,14 @@ class ModelSelection(StepCallback):
         super().__init__(every)
         self._folder, self._candidate, self._patience = folder, candidate, patience
         self._validation, self._pictures = validation, pictures
-        text = hashlib.sha256(repr(validation.pairs).encode()).hexdigest() if validation else None
+        text = validation.digest() if validation else None
         if validation is None and folder.record["validations"]:
             raise InputError(
                 f"The model in {folder.path} was chosen by validation, and resuming without "
                 "validation text would overwrite it. Give that text again."
             )
-        # Scores on other text do not compare, and those of a deleted model protect nothing.
-        if folder.record.get("validation_text") != text or not (folder.path / MODEL_FILE).exists():
+        # Scores on other text do not compare, and those of a lost model protect nothing.
+        if folder.record.get("validation_text") != text or not has_sound_model(folder.path):
             folder.record["validations"] = {}
         folder.record["validation_text"] = text
         self._scores: dict[str, list[float]] = folder.record["validations"]
@@ -58,15 +56,16 @@ class ModelSelection(StepCallback):
             return False
         return len(steps) - 1 - steps.index(max(steps, key=self._rank)) >= self._patience
 
-    def begin(self, model: Transformer, step: int) -> None:
-        """Stores what a resumed run will need, before there is a checkpoint to resume from."""
+    def begin(self, model: Transformer, step: int, is_trained: bool) -> None:
+        """Stores what a resumed run will need. A model that starts trained is a candidate."""
         self.step = step
         if not is_chief():
             return
         write_tokenizer(self._folder.path, self._candidate.tokenizer)
         self._folder.save_record()
-        if step and self.every and step % self.every == 0:
-            self._consider(step, model.get_weights())  # A kill may have come before its turn.
+        is_due = self.every and step % self.every == 0  # A kill may have come before its turn.
+        if is_due and (step or (is_trained and self._validation)):
+            self._consider(step, model.get_weights())
 
     def finish(self, model: Transformer, checkpoints: Checkpoints) -> None:
         """Lets the last weights and the average of the last checkpoints compete."""
@@ -81,6 +80,7 @@ class ModelSelection(StepCallback):
             name = f"the average of steps {', '.join(map(str, steps))}"
             if len(steps) > 1 and name not in self._scores:
                 self._judge(name, self._validation.evaluate(self._candidate, None))
+        write_settings(self._folder.path, settings_of(self._candidate))  # They may be new.
         chosen = max(self._scores, key=self._rank, default=f"step {self.step}")
         say(f"The model in {self._folder.path} is {chosen}.")
 

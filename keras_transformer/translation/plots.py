@@ -46,6 +46,8 @@ def plot_attention(
         check_choice("kinds", kind, _TITLES)
     check_plottable(translator.tokenizer, text)
     maps = translator.attention(text, translation)
+    for kind in kinds:
+        check_choice("kinds", kind, maps.weights)
     source, produced = maps.source_pieces, maps.target_pieces[: MAX_PLOTTED_TOKENS + 1]
     labels = {
         "encoder": (source, source),

@@ -1,7 +1,7 @@
 """Running a model over many rows of ids: batched by length, in compiled functions."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,18 +11,23 @@ from keras import ops
 
 from keras_transformer.backend import BACKEND, Tensor
 from keras_transformer.backend.compiling import Programs
-from keras_transformer.backend.hardware import MOST_LANES, core_count, has_gpu, lane_count
+from keras_transformer.backend.hardware import MOST_LANES, has_gpu, lane_count
 from keras_transformer.data.batches import bucket_length, cut_by_budget, padded, teacher_forcing
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.optimization.loss import smoothed_cross_entropy
+from keras_transformer_runtime.machine import core_count
 from keras_transformer_runtime.search_options import SearchOptions
+from keras_transformer_runtime.text_translator import Rows
 from keras_transformer_runtime.vocabulary import Vocabulary, suppressed_ids
-
-Rows = Sequence[Sequence[int]]
 
 # The source tokens of a batch, times its beams.
 SEARCH_BUDGET = 4096
 _SCORING_BUDGET = 2048
+
+
+def alignment_layer(model: Transformer) -> int:
+    """The last decoder layer but one shows best which word is which (Garg et al., 2019)."""
+    return max(model.num_decoder_layers - 2, 0)
 
 
 class Runner:
@@ -64,22 +69,41 @@ class Runner:
 
     def log_probabilities(self, sources: Rows, targets: Rows) -> np.ndarray:
         """log p(target and end token | source) for each pair."""
-        program, totals = self._program("score", self._log_probabilities, 3), np.zeros(len(sources))
 
-        def score_batch(indices: np.ndarray, shape: tuple[int, int]) -> None:
+        def totals(inputs: dict[str, Tensor], labels: Tensor) -> Tensor:
+            losses = smoothed_cross_entropy(self._model(inputs), labels, smoothing=0.0)
+            return -ops.sum(ops.where(ops.equal(labels, self._ids.pad), 0.0, losses), axis=1)
+
+        return np.array(self._forced(totals, sources, targets), "float64")
+
+    def cross_attention(self, sources: Rows, targets: Rows) -> list[np.ndarray]:
+        """For each pair, the (target tokens, source tokens) mean of the aligning layer's heads."""
+
+        def weights(inputs: dict[str, Tensor], _: Tensor) -> Tensor:
+            scores = self._model.attention_scores(inputs)["cross"][:, alignment_layer(self._model)]
+            return ops.mean(ops.cast(scores, "float32"), axis=1)
+
+        return self._forced(weights, sources, targets)
+
+    def _forced(self, function: Callable[..., Tensor], sources: Rows, targets: Rows) -> list[Any]:
+        """Each pair's row of `function(inputs, labels)`, with the targets fed to the decoder."""
+
+        def of_matrices(source_ids: Tensor, late_ids: Tensor, labels: Tensor) -> Tensor:
+            return function(
+                {"encoder_token_ids": source_ids, "decoder_token_ids": late_ids}, labels
+            )
+
+        program, found = self._program(function.__name__, of_matrices, 3), dict[int, Any]()
+
+        def run_batch(indices: np.ndarray, shape: tuple[int, int]) -> None:
             sides = (
                 padded([side[i] for i in indices], self._ids, shape) for side in (sources, targets)
             )
             inputs, labels = teacher_forcing(next(sides), next(sides), self._ids)
-            totals[indices] = program(*inputs.values(), labels)[: len(indices)]
+            found.update(zip(indices, program(*inputs.values(), labels), strict=False))
 
-        self._map_batches(score_batch, [sources, targets], _SCORING_BUDGET)
-        return totals
-
-    def _log_probabilities(self, source_ids: Tensor, late_ids: Tensor, labels: Tensor) -> Tensor:
-        logits = self._model({"encoder_token_ids": source_ids, "decoder_token_ids": late_ids})
-        losses = smoothed_cross_entropy(logits, labels, smoothing=0.0)
-        return -ops.sum(ops.where(ops.equal(labels, self._ids.pad), 0.0, losses), axis=1)
+        self._map_batches(run_batch, [sources, targets], _SCORING_BUDGET)
+        return [found[index] for index in range(len(sources))]
 
     def _map_batches(self, work: Callable[..., None], sides: list[Rows], budget: int) -> None:
         """`work(indices, shape)` for each batch. In TensorFlow on a CPU, each core takes one."""

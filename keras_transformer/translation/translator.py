@@ -1,10 +1,6 @@
 """A model and its tokenizer: text in, text out."""
 
-import dataclasses
-import math
-import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,30 +9,25 @@ from keras import ops
 from keras_transformer.data.batches import padded, teacher_forcing
 from keras_transformer.decoding.beam_update import length_divisor
 from keras_transformer.models.transformer import Transformer
-from keras_transformer.translation.evaluation import Evaluation, evaluate_translations
-from keras_transformer.translation.model_folder import read_model_folder, write_model_folder
-from keras_transformer.translation.runner import Runner
-from keras_transformer_runtime.errors import InputError, TooLongError, check_at_least, check_number
-from keras_transformer_runtime.files import PathLike, has_content
-from keras_transformer_runtime.options import group_of, takes
-from keras_transformer_runtime.search_options import MAX_BEAMS, MAX_INPUT_TOKENS, SearchOptions
-from keras_transformer_runtime.tokenizer import Tokenizer
-from keras_transformer_runtime.vocabulary import (
-    MAX_CHARACTERS_PER_TOKEN,
-    encode_start,
-    readable_pieces,
+from keras_transformer.pretrained.checkpoint import Checkpoint
+from keras_transformer.pretrained.loading import load_model
+from keras_transformer.pretrained.tokenizers import check_is_translator, load_tokenizer
+from keras_transformer.translation.evaluation import Evaluation, bleu_for, evaluate_translations
+from keras_transformer.translation.model_folder import (
+    read_model_folder,
+    settings_of,
+    write_model_folder,
 )
-
-# For a text that gives no tokens, or only white space, so that no line turns empty.
-NO_TRANSLATION = "⁇"
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class Hypothesis(NamedTuple):
-    """A translation, and its log-probability over the length penalty."""
-
-    text: str
-    score: float
+from keras_transformer.translation.runner import Runner
+from keras_transformer_runtime.errors import InputError, check_number
+from keras_transformer_runtime.files import PathLike, has_content, local_path, replacing_folder
+from keras_transformer_runtime.options import takes
+from keras_transformer_runtime.search_options import SearchOptions
+from keras_transformer_runtime.text.options import TextOptions
+from keras_transformer_runtime.text.sentences import visible
+from keras_transformer_runtime.text_translator import Rows, TextTranslator, text_list
+from keras_transformer_runtime.tokenizer import Tokenizer
+from keras_transformer_runtime.vocabulary import readable_pieces
 
 
 class AttentionMaps(NamedTuple):
@@ -47,94 +38,72 @@ class AttentionMaps(NamedTuple):
     weights: dict[str, np.ndarray]
 
 
-class Translator:
-    """Translates, scores and evaluates text, and is what a model folder stores."""
+class Translator(TextTranslator):
+    """Translates, scores and evaluates text, and is what a model folder stores.
+
+    `origin` has the name, revision and license of the checkpoint that it came from, if any.
+    """
 
     @takes(SearchOptions)
+    @takes(TextOptions)
     def __init__(self, model: Transformer, tokenizer: Tokenizer, **options: Any) -> None:
-        """The search options become the defaults of its methods and of the exports.
+        """The options become its attributes, and the defaults of its methods and the exports.
 
         Args:
             model: A `Transformer`. Its weights are used as they are at each call.
             tokenizer: The tokenizer that it was trained with.
         """
         _check_fit(model, tokenizer)
-        self._model, self._tokenizer = model, tokenizer
-        vars(self).update(vars(SearchOptions(**options).overridden()))
-        self._runner = Runner(model, tokenizer)
+        super().__init__(tokenizer, model.encoder_stack.max_length, options)
+        self._model, self._runner = model, Runner(model, tokenizer)
+        self.origin: dict[str, Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_runner": None}  # Its compiled functions belong to this model.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._runner = Runner(self._model, self._tokenizer)
+        self._runner = Runner(self._model, self.tokenizer)
 
     @classmethod
     def load(cls, folder: PathLike) -> "Translator":
         """Opens a model or training folder. No code in it is run."""
-        model, tokenizer, search = read_model_folder(Path(folder))
-        return cls(model, tokenizer, **dataclasses.asdict(search))
+        model, tokenizer, settings = read_model_folder(local_path(folder))
+        translator = cls(model, tokenizer, **settings.options())
+        translator.origin = settings.origin
+        return translator
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: PathLike, *, prefix: str = "") -> "Translator":
+        """Imports a T5 or Marian checkpoint of Hugging Face Transformers, with its tokenizer.
+
+        Args:
+            name_or_folder: A name on the Hugging Face Hub, or a folder of `save_pretrained`.
+            prefix: What T5 needs before each text, such as "translate English to German: ".
+        """
+        checkpoint = Checkpoint(name_or_folder)
+        check_is_translator(checkpoint)
+        model = load_model(checkpoint, {})
+        options = {"prefix": prefix, "split_sentences": True, "protect": True}
+        # Near Transformers' default of dividing by the length
+        translator = cls(model, load_tokenizer(checkpoint, model), length_penalty=1.0, **options)
+        translator.origin = checkpoint.origin()
+        return translator
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Writes a model folder: in float32 unless quantized, LoRA merged, and no optimizer."""
-        if has_content(Path(folder)) and not overwrite:
+        folder, content = local_path(folder), (self.model, self.tokenizer, settings_of(self))
+        if not has_content(folder):
+            with replacing_folder(folder) as draft:
+                write_model_folder(draft, *content)
+        elif overwrite:
+            write_model_folder(folder, *content)
+        else:
             raise InputError(f"{folder} is not empty. Pass `overwrite=True` to write into it.")
-        write_model_folder(Path(folder), self.model, self.tokenizer, group_of(SearchOptions, self))
 
     @property
     def model(self) -> Transformer:
         return self._model
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return self._tokenizer
-
-    @property
-    def max_input_tokens(self) -> int:
-        """1,024, or less if the model has learned fewer positions."""
-        return min(MAX_INPUT_TOKENS, (self.model.encoder_stack.max_length or math.inf) - 1)
-
-    @takes(SearchOptions, as_overrides=True)
-    def translate(
-        self,
-        texts: Iterable[str],
-        num_beams: int | None = None,
-        *,
-        truncate: bool = False,
-        **options: Any,
-    ) -> list[str]:
-        """One translation for each text, in order. Only a blank text gives an empty one.
-
-        A text over `max_input_tokens` is refused before any work, or cut with `truncate`.
-        """
-        lists = self.translate_n_best(texts, 1, num_beams=num_beams, truncate=truncate, **options)
-        return [best.text for (best,) in lists]
-
-    @takes(SearchOptions, as_overrides=True)
-    def translate_n_best(
-        self, texts: Iterable[str], n_best: int, *, truncate: bool = False, **options: Any
-    ) -> list[list[Hypothesis]]:
-        """Up to `n_best` (text, score) for each text, best first. A blank text has one, empty."""
-        check_at_least(1, n_best=n_best)
-        check_number(1, below=MAX_BEAMS + 1, n_best=n_best)
-        search = group_of(SearchOptions, self)
-        search = search.overridden(num_beams=max(search.num_beams, n_best)).overridden(**options)
-        if n_best > search.num_beams:
-            raise InputError(f"`n_best` is {n_best}, but `num_beams` is only {search.num_beams}.")
-        texts = _as_list(texts)
-        sources = self._encode(texts, truncate)
-        results = [[Hypothesis(NO_TRANSLATION if text.strip() else "", 0.0)] for text in texts]
-        filled = [index for index, source in enumerate(sources) if source]
-        prefixes = self._encode([search.target_prefix], side="target") * len(filled)
-        searched = self._runner.search([sources[i] for i in filled], prefixes, search)
-        for index, beams in zip(filled, searched, strict=True):
-            results[index] = [
-                Hypothesis(self.tokenizer.decode([ids])[0].strip() or NO_TRANSLATION, score)
-                for rank, (ids, score) in enumerate(beams[:n_best])
-                if rank == 0 or score > -math.inf
-            ]
-        return results
 
     def score(
         self,
@@ -144,39 +113,51 @@ class Translator:
         length_penalty: float | None = None,
         truncate: bool = False,
     ) -> list[float]:
-        """Each pair's score as search gives it; with `length_penalty=0`, its log-probability."""
+        """Each pair's score as search gives it; with `length_penalty=0`, its log-probability.
+
+        A pair is scored whole, as it is written.
+        """
         length_penalty = self.length_penalty if length_penalty is None else length_penalty
         check_number(0, length_penalty=length_penalty)
-        totals, lengths = self._log_probabilities(_as_list(sources), _as_list(targets), truncate)
+        totals, lengths = self._log_probabilities(text_list(sources), text_list(targets), truncate)
         return (totals / ops.convert_to_numpy(length_divisor(lengths, length_penalty))).tolist()
 
     @takes(SearchOptions, as_overrides=True)
+    @takes(TextOptions, as_overrides=True, without=("prefix",))
     def evaluate(
         self,
         sources: Iterable[str],
         references: Iterable[str],
         *,
         truncate: bool = False,
+        bleu_tokenizer: str | None = None,
         **options: Any,
     ) -> Evaluation:
-        """Translates `sources`, and gives BLEU, chrF and the perplexity of the references."""
-        sources, references = _as_list(sources), _as_list(references)
+        """Translates `sources`, and gives BLEU, chrF and the perplexity of the references.
+
+        `bleu_tokenizer` is one of sacreBLEU's; by default the one for the references' language.
+        """
+        sources, references = text_list(sources), text_list(references)
         if not sources:
             raise InputError("There is no text to evaluate.")
-        totals, lengths = self._log_probabilities(sources, references, truncate)
+        bleu = bleu_for(references, bleu_tokenizer)
+        splits = options.get("split_sentences")
+        splits = self.split_sentences if splits is None else splits
+        # A paragraph may be over the limit that its sentences keep, and is then scored in part.
+        totals, lengths = self._log_probabilities(sources, references, truncate or splits)
         translations = self.translate(sources, truncate=truncate, **options)
         with np.errstate(over="ignore"):
             perplexity = float(np.exp(-totals.sum() / lengths.sum()))
-        return evaluate_translations(translations, references, perplexity)
+        return evaluate_translations(translations, references, perplexity, bleu)
 
     def attention(self, source: str, target: str | None = None) -> AttentionMaps:
         """Where the model looks while it produces `target`, by default its own translation."""
-        source_ids = self._encode(_as_list([source]))
-        if not source_ids[0]:
+        if not self._encode(text_list([source]))[0]:
             raise InputError("There is no text to show the attention of.")
-        target = self.translate([source])[0] if target is None else target
-        target_ids = self._encode(_as_list([target]), True, "target")
-        ids = self.tokenizer.special_ids
+        if target is None:
+            (target,) = self.translate([source], split_sentences=False, protect=False)
+        ids, source_ids = self.tokenizer.special_ids, self._encode([self.prefix + visible(source)])
+        target_ids = self._encode(text_list([target]), True, "target")
         inputs, labels = teacher_forcing(padded(source_ids, ids), padded(target_ids, ids), ids)
         scores = self.model.attention_scores(inputs)
         return AttentionMaps(
@@ -185,25 +166,23 @@ class Translator:
             {kind: ops.convert_to_numpy(ops.cast(w[0], "float32")) for kind, w in scores.items()},
         )
 
+    def _search(self, sources: Rows, prefixes: Rows, options: SearchOptions) -> list[list[Any]]:
+        return self._runner.search(sources, prefixes, options)
+
+    def _cross_attention(self, sources: Rows, targets: Rows) -> list[np.ndarray]:
+        return self._runner.cross_attention(sources, targets)
+
     def _log_probabilities(
         self, sources: list[str], targets: list[str], truncate: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        source_ids = self._encode(sources, truncate, "source")
+        source_ids = self._encode(
+            [self.prefix + visible(text) for text in sources], truncate, "source"
+        )
         target_ids = self._encode(targets, truncate, "target")
         if len(source_ids) != len(target_ids):
             raise InputError(f"There are {len(source_ids)} sources but {len(target_ids)} targets.")
         lengths = np.array([len(row) + 1 for row in target_ids])
         return self._runner.log_probabilities(source_ids, target_ids), lengths
-
-    def _encode(
-        self, texts: list[str], truncate: bool = False, side: str = "input"
-    ) -> list[list[int]]:
-        limit = self.max_input_tokens
-        rows = encode_start(self.tokenizer, texts, limit, target=side == "target")
-        for line, (text, row) in enumerate(zip(texts, rows, strict=True), 1):
-            if not truncate and (len(row) > limit or len(text) > limit * MAX_CHARACTERS_PER_TOKEN):
-                raise TooLongError(line, limit, side)
-        return [row[:limit] for row in rows]
 
 
 def _check_fit(model: Transformer, tokenizer: Tokenizer) -> None:
@@ -216,13 +195,3 @@ def _check_fit(model: Transformer, tokenizer: Tokenizer) -> None:
     if any(getattr(model, name) != value for name, value in needed.items()):
         arguments = ", ".join(f"{name}={value}" for name, value in needed.items())
         raise InputError(f"For the special ids of `tokenizer`, make `model` with {arguments}.")
-
-
-def _as_list(texts: Iterable[str]) -> list[str]:
-    if isinstance(texts, str):
-        raise InputError("Expected a list of strings, but got one string. Put it in a list.")
-    texts = list(texts)
-    for line, text in enumerate(texts, 1):
-        if not isinstance(text, str) or _SURROGATE.search(text):
-            raise InputError(f"Text {line} must be a valid Unicode string, but is {text!a:.60}.")
-    return texts

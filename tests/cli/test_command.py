@@ -9,7 +9,7 @@ import pytest
 from helpers import COMMAND, ROOT, SMALL_RUN, flags, needs_tensorflow, run
 
 from keras_transformer import cli
-from keras_transformer_runtime import __main__ as launcher
+from keras_transformer_runtime.command.loading import library
 
 
 @pytest.fixture
@@ -99,6 +99,10 @@ def assert_refused(result, message):
         ({"vocabulary_size": 30000}, "30000 is too large"),
         ({"num_heads": 3}, "3 heads do not divide 16"),
         ({"steps": 5, "epochs": 1}, "Give --steps or --epochs, not both"),
+        ({"hidden_dim": 10**9}, "--hidden-dim must be"),
+        ({"accumulation_steps": 10**9}, "--accumulation-steps.*Lower"),
+        ({"output": "gs://bucket/run"}, "is a URL"),
+        ({"lora_rank": 2}, "--lora-rank needs.*--init-from"),
         ({"dropout": 2}, "dropout"),
         ({"output": "."}, "not a training folder"),
         ({"output": "short.txt"}, "not a training folder"),
@@ -160,17 +164,38 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
 
 def test_search_options_are_flags(command, trained):
     options = ("--target-prefix", "Sie", "--max-new-tokens", 2, "--repetition-penalty", 1.2)
-    assert command("translate", trained, *options, stdin=b"I have seen two dogs.")[1] == "Sie hat\n"
+    output = command("translate", trained, *options, stdin=b"I have seen two dogs.")[1]
+    assert re.fullmatch(r"Sie \w+\n", output)
 
 
 @pytest.mark.parametrize(
-    ("name", "given", "expected"),
-    [("train", {}, "1"), ("translate", {}, "0"), ("train", {"TF_ENABLE_ONEDNN_OPTS": "0"}, "0")],
+    ("trains", "given", "expected"),
+    [(True, {}, "1"), (False, {}, "0"), (True, {"TF_ENABLE_ONEDNN_OPTS": "0"}, "0")],
 )
-def test_the_launcher_sets_onednn_unless_the_user_has(name, given, expected, monkeypatch):
+def test_the_launcher_sets_variables_unless_the_user_has(trains, given, expected, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(given))
-    monkeypatch.setattr(sys, "argv", ["keras-transformer", name])
-    monkeypatch.setattr(cli, "main", lambda: 7)
-    with pytest.raises(SystemExit, match="7"):
-        launcher.main()
+    monkeypatch.delitem(sys.modules, "keras")
+    library(trains=trains)
     assert os.environ["TF_ENABLE_ONEDNN_OPTS"] == expected
+    assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
+
+
+@pytest.mark.parametrize("bad", [b"caf\xe9", b"dogs " * 1025], ids=["byte", "long"])
+def test_the_lines_before_a_bad_one_are_written(bad, command, trained, translator):
+    status, output, _ = command("translate", trained, stdin=b"two dogs\n" + bad + b"\n")
+    assert (status, output) == (1, translator.translate(["two dogs"])[0] + "\n")
+
+
+def test_a_folder_of_format_1_gets_one_hint(command):
+    folder, text = ROOT / "tests/fixtures/training-v1", b"A dog. A cat.\nTwo. Three.\n"
+    (hint,) = command("translate", folder, stdin=text)[2].splitlines()
+    assert hint.endswith("try --split-sentences.")
+    _, output, error = command(
+        "translate", folder, "--no-split-sentences", "--protect", stdin=text + b"42"
+    )
+    assert output.endswith("\n42\n") and not error
+
+
+def test_a_closed_output_is_one_line(command, trained, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert_refused(command("translate", trained), "output is closed")

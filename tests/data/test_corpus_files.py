@@ -100,7 +100,10 @@ def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, pairs, delimiter)
     path = write(
         tmp_path_factory.getbasetemp(), name, delimited([("en", "de"), *pairs], delimiter=delimiter)
     )
-    assert list(kt.Corpus.from_table(path, ("en", "de"))) == pairs
+    # If every line is a whole row too, only the user knows.
+    tabs = {line.count("\t") for line in path.read_text().split("\n") if line.strip()}
+    quoted = True if delimiter == "\t" and len(tabs) == 1 else None
+    assert list(kt.Corpus.from_table(path, ("en", "de"), quoted=quoted)) == pairs
 
 
 @pytest.mark.parametrize(
@@ -109,7 +112,7 @@ def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, pairs, delimiter)
         ("a.tsv", b"", {}, "a.tsv is empty"),
         ("a.tsv", b"A\tB\nC\t\xe4\n", {}, "a.tsv, line 2: this is not utf-8 text.*`encoding`"),
         ("a.tsv", "A\tB\n".encode("utf-16-le"), {}, "line 1.*NUL.*`encoding`"),
-        ("a.tsv", b"A\tB\n", {"encoding": "klingon"}, "klingon is not a known"),
+        ("a.tsv", b"A\tB\n", {"encoding": "klingon"}, "klingon` is not a known"),
         ("a.tsv", b"A\tB\rC\tD\r", {}, "CR alone"),
         ("a.tsv.gz", gzip.compress(b"A\tB\n" * 99, mtime=0)[:-9], {}, "cut short"),
         ("a.tsv", b"A\tB\nC\tstray\tD\n", {}, "line 2: 3 columns, where line 1 has 2"),
@@ -119,7 +122,7 @@ def test_what_a_spreadsheet_saves_comes_back(tmp_path_factory, pairs, delimiter)
         ("a.csv", b'A,B\n"C,D\nE,F\n', {}, "line 2: a quote"),
         ("a.csv", b"A, b;C, d\n", {}, "`delimiter`"),
         ("a.jsonl", b'{"en": "A", "de": "B"}\n{"en"\n', {}, "line 2"),
-        ("a.jsonl", b'{"id": 1, "de": "B"}\n', {}, "`id` is 1, not text"),
+        ("a.jsonl", b'{"id": 1, "de": "B"}\n', {}, "'id' is 1, not text"),
         ("a.xlsx", b"PK", {}, "`format`"),
     ],
 )

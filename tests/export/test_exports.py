@@ -1,5 +1,7 @@
+import concurrent.futures
 import json
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -23,6 +25,9 @@ def exported(translator, tmp_path_factory):
 
 @needs_tensorflow
 def test_the_session_loader_returns_what_translate_does(exported, translator, pairs):
+    translator = kt.Translator(
+        translator.model, translator.tokenizer, num_beams=5, length_penalty=1.5
+    )
     good = [source for source, _ in pairs[:300]] + ["", "\u00a0 ", "\ufeff", "two\tbo\u0301oks\n🐕"]
     bad = [b"\xff dogs", b"dogs " * 1025, b"x" * 10**6]
     requests = [[text.encode() for text in good] + bad, bad, []]
@@ -175,3 +180,29 @@ def test_the_saved_model_gets_the_search_options(translator, tmp_path):
     loaded = tf.saved_model.load(kt.export_saved_model(translator, tmp_path, **options))
     found = [text.decode() for text in loaded.serve(texts)["translation"].numpy()]
     assert found == translator.translate(texts, **options) != translator.translate(texts)
+
+
+def test_an_export_goes_into_a_linked_folder(translator, tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    kt.export_ctranslate2(translator, tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "real/model.bin").exists()
+
+
+@needs_tensorflow
+def test_two_exports_at_once_become_two_versions(translator, tmp_path, monkeypatch):
+    from keras_transformer.export import serving_graph
+
+    both_are_writing = threading.Barrier(2)
+
+    def write(translator, settings, folder):
+        (folder / "beams").write_text(str(settings.search.num_beams))
+        both_are_writing.wait(60)
+
+    monkeypatch.setattr(serving_graph, "write_saved_model", write)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        paths = list(
+            pool.map(lambda n: kt.export_saved_model(translator, tmp_path, num_beams=n), (1, 2))
+        )
+    assert [(path / "beams").read_text() for path in paths] == ["1", "2"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]

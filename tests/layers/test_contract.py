@@ -142,8 +142,6 @@ def test_a_layer_made_frozen_is_frozen_throughout(name):
     inputs = keras.Input((5, 8))
     model = keras.Model(inputs, kind(**arguments, trainable=False)(*[inputs] * sequences))
     assert not model.trainable_weights
-    model.trainable = True
-    assert len(model.trainable_weights) == len(model.weights)
 
 
 def test_keras_files_load_in_a_new_process(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 from helpers import ROOT, SMALL_RUN
 
 import keras_transformer as kt
+from keras_transformer.training.config_rules import model_overrides
 
 SCRIPT = runpy.run_path(ROOT / "examples/ablations.py")
 # Table 3's own columns, where they differ from the base model: layers, width, feed-forward,
@@ -39,7 +40,7 @@ def test_a_rows_parameter_count_at_the_papers_size(row):
     config = kt.TrainingConfig(output="unused", preset="base")
     changed = kt.TrainingConfig(output="unused", **SCRIPT["changes_of"](row, config))
     with keras.StatelessScope(initialize_variables=False):
-        model = kt.Transformer.from_preset("base", 37_000, **changed._model_overrides())
+        model = kt.Transformer.from_preset("base", 37_000, **model_overrides(changed))
     assert model.num_heads == heads
     assert model.count_params() == expected + EXTRA_PARAMETERS.get(row, 0)
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import paper
 import pytest
-from helpers import ROOT
+from helpers import ROOT, assert_close
 
 import keras_transformer as kt
 
@@ -33,9 +33,37 @@ def test_a_stored_training_folder_resumes_to_the_model_that_it_reached(tmp_path,
     )
 
 
+def test_a_stored_checkpoint_restores_each_dropout_seed_to_its_own_layer(tmp_path):
+    """The resumed run above drops nothing, so it would not notice another order."""
+    model = kt.Translator.load(TRAINING_FOLDER).model
+    model.compile()
+    kt.callbacks.Checkpoints(
+        shutil.copytree(TRAINING_FOLDER / "checkpoints", tmp_path / "copy")
+    ).restore(model)
+    (encoder,), (decoder,) = model.encoder_layers, model.decoder_layers
+    residuals = [
+        encoder.self_attention_residual,
+        encoder.feed_forward_residual,
+        decoder.self_attention_residual,
+    ]
+    residuals += [decoder.cross_attention_residual, decoder.feed_forward_residual]
+    dropouts = [*(residual.dropout for residual in residuals), model.embedding_dropout]
+    stored = np.load(TRAINING_FOLDER / "checkpoints/step-00000008.npz")
+    assert_close(
+        [each.seed_generator.state for each in dropouts],
+        [stored[f"random/{n}"] for n in range(6)],
+        0,
+    )
+
+
 @pytest.fixture(scope="module")
-def shipped():
-    return kt.Translator.load(SHIPPED_MODEL)
+def shipped(tmp_path_factory):
+    """As it was released, in format 1."""
+    folder = shutil.copytree(SHIPPED_MODEL, tmp_path_factory.mktemp("shipped"), dirs_exist_ok=True)
+    shutil.copy(
+        TRAINING_FOLDER.with_name("multi30k_en_de.translator-v1.json"), folder / "translator.json"
+    )
+    return kt.Translator.load(folder)
 
 
 def test_the_shipped_model_gives_its_recorded_translations_and_scores(shipped):

@@ -16,8 +16,9 @@ pytestmark = needs_tensorflow
 every_example = pytest.mark.parametrize(
     "name", ["translate_dates", "bert", "gpt", "vit", "forecast"]
 )
+DOWNLOADS = (pytest.mark.slow, pytest.mark.downloads)
 PAGES = [
-    page
+    pytest.param(page, marks=DOWNLOADS if page.stem == "pretrained" else ())
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if "```python" in page.read_text()
 ]
@@ -47,8 +48,12 @@ def test_a_pages_snippets_run_in_order(page, trained, tmp_path, monkeypatch):
     (tmp_path / "saved_models").symlink_to(ROOT / "saved_models")
     names = {}
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.S):
-        exec(compile(snippet, page.name, "exec"), names)
-    assert "kt" in names
+        # A `print` with a comment after it must print that.
+        claims = re.sub(
+            r"(?m)^print\((.*)\)  # (.*)", lambda m: f"assert str({m[1]}) == {m[2]!r}", snippet
+        )
+        exec(compile(claims, page.name, "exec"), names)
+    assert names.keys() - {"__builtins__"}, "No snippet was found."
 
 
 def test_docstring_examples():

@@ -11,10 +11,12 @@ import tyro
 from helpers import ROOT
 
 import keras_transformer as kt
-from keras_transformer.cli.commands import COMMANDS
 from keras_transformer.decoding.step import SearchResult
 from keras_transformer.translation.evaluation import Evaluation
-from keras_transformer.translation.translator import AttentionMaps, Hypothesis
+from keras_transformer.translation.translator import AttentionMaps
+from keras_transformer_runtime.command.commands import COMMANDS
+from keras_transformer_runtime.ctranslate2_translator import CTranslate2Translator
+from keras_transformer_runtime.text_translator import Hypothesis
 
 RECORD = Path(__file__).with_name("surface.txt")
 RESULT_TYPES = (AttentionMaps, Evaluation, Hypothesis, SearchResult)
@@ -59,7 +61,7 @@ def surface():
     for space in ("attention", "callbacks"):
         module = values.pop(space)
         values |= {f"{space}.{name}": getattr(module, name) for name in module.__all__}
-    values |= {kind.__name__: kind for kind in RESULT_TYPES}
+    values |= {kind.__name__: kind for kind in (*RESULT_TYPES, CTranslate2Translator)}
     lines = {line for name, value in values.items() for line in members(name, value)}
     return lines | {line for command in COMMANDS for line in flags(command)}
 

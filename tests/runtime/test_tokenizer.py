@@ -72,3 +72,14 @@ def test_what_is_no_model_is_refused():
     for content in (b"not a model", b""):
         with pytest.raises(kt.InputError, match="not a SentencePiece model"):
             kt.Tokenizer(content)
+
+
+def test_no_break_spaces_are_kept_where_the_language_uses_them():
+    text = "Où est le chien\u202f? Ici\xa0: là."
+    tokenizer = kt.Tokenizer.train([text, "Where is the dog?"], 290)
+    assert tokenizer.decode(tokenizer.encode([text])) == [text]
+
+
+def test_too_many_characters_name_the_remedy():
+    with pytest.raises(kt.InputError, match="`vocabulary_size` of at least 7"):
+        kt.Tokenizer.train([chr(0x4E00 + n) * 2 for n in range(7000)], 6000, exact_size=False)

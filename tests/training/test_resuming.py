@@ -1,11 +1,13 @@
 """No way of stopping a run loses work or changes its result."""
 
 import errno
+import gc
 import os
 import re
 import shutil
 import signal
 import sys
+import time
 
 import keras
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 from helpers import ROOT, SMALL_RUN, assert_close, needs_tensorflow, run, small_model, token_batch
 
 import keras_transformer as kt
+from keras_transformer.data.encoded_pairs import EncodedPairs
 from keras_transformer.optimization import objective
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.progress import Progress
@@ -240,7 +243,8 @@ def test_ctrl_c_works_after_fit_has_failed(is_ours, tmp_path):
     if is_ours:
         model, (x, y) = small_model(), token_batch()
         model.compile()
-    handler = signal.getsignal(signal.SIGINT)
+    handler = signal.default_int_handler
+    signal.signal(signal.SIGINT, handler)  # A background job starts with it ignored.
     failure = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.fit(x, y, callbacks=[kt.callbacks.Checkpoints(tmp_path), failure], verbose=0)
@@ -248,3 +252,34 @@ def test_ctrl_c_works_after_fit_has_failed(is_ours, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGINT) == handler
+
+
+def test_a_zeroed_token_cache_is_rebuilt(train, unbroken, copy):
+    (ids,) = copy.glob("cache/*/token_ids.bin")
+    ids.write_bytes(bytes(ids.stat().st_size))
+    train(copy)
+    assert ids.read_bytes() == (unbroken / ids.relative_to(copy)).read_bytes()
+
+
+def test_a_checkpoint_under_another_steps_name_is_noticed(train, unbroken, copy, caplog):
+    shutil.copy(copy / "checkpoints/step-00000004.npz", copy / "checkpoints/step-00000010.npz")
+    train(copy)
+    assert "is damaged; going back to step 8" in caplog.text
+    assert_close(last_checkpoint(copy), last_checkpoint(unbroken), 0)
+
+
+def test_ctrl_c_in_a_collector_hook_is_not_lost(train, tmp_path, monkeypatch):
+    def interrupted_hook(*_):
+        gc.callbacks.remove(interrupted_hook)
+        raise KeyboardInterrupt
+
+    def tokenise(*_):
+        gc.callbacks.append(interrupted_hook)
+        gc.collect()
+        for _ in range(500):
+            time.sleep(0.01)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(EncodedPairs, "cached", tokenise)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path)

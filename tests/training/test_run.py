@@ -201,3 +201,16 @@ def test_init_from_takes_another_preset_and_block_size(trained, corpus, tmp_path
         kt.TrainingConfig(output=tmp_path, init_from=trained, **files, **options)
     ).model
     assert (model.recipe, model.attention_block_size) == ("base", 4)
+
+
+def test_a_finished_run_takes_new_search_settings_and_mends_a_cut_model(
+    trained, translator, corpus, tmp_path
+):
+    folder = shutil.copytree(trained, tmp_path / "copy")
+    options = corpus | SMALL_RUN | {"hidden_dim": 32, "intermediate_dim": 64, "dropout": 0.0}
+    options |= {"output": folder, "batch_tokens": 400, "steps": 400, "checkpoint_every": 200}
+    assert kt.train(kt.TrainingConfig(num_beams=2, **options)).num_beams == 2
+    (folder / "model.keras").write_bytes((trained / "model.keras").read_bytes()[:999])
+    assert_close(
+        kt.train(kt.TrainingConfig(**options)).model.get_weights(), translator.model.get_weights()
+    )

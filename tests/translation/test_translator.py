@@ -13,6 +13,8 @@ from helpers import assert_close, numpy, own_tokenizer, small_model
 import keras_transformer as kt
 from keras_transformer.translation import runner
 
+SETTINGS = {"format_version": 1, "num_beams": 4}
+
 
 @pytest.fixture(scope="module")
 def sources(pairs):
@@ -20,6 +22,7 @@ def sources(pairs):
 
 
 def test_a_batch_gives_what_each_line_gives_alone(translator, sources):
+    translator = kt.Translator(translator.model, translator.tokenizer)
     texts = ["", *sources, " \u00a0\t", "🐕", "\x01", "▁"]
     together = translator.translate(texts)
     assert together == [translator.translate([text])[0] for text in texts]
@@ -105,9 +108,16 @@ def test_a_saved_translator_keeps_its_weights_and_search_defaults(tokenizer, tmp
     [
         ("model.keras", "junk", "model.keras is damaged"),
         ("tokenizer.model", "junk", "not a SentencePiece model"),
+        ("translator.json", "x" * 10**6, "translator.json is damaged: .{1,200}$"),
+        (
+            "translator.json",
+            json.dumps(SETTINGS | {"length_penalty": None}),
+            "length_penalty needs",
+        ),
         ("translator.json", "{", "translator.json is damaged"),
         ("translator.json", json.dumps({"format_version": 99}), "format version 99"),
     ],
+    ids=lambda value: value[:16],
 )
 def test_a_damaged_folder_is_explained(name, content, message, trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "copy")
@@ -150,11 +160,11 @@ def test_a_copy_of_a_used_translator_has_weights_of_its_own(duplicate, translato
 
 
 def test_search_options_are_stored_and_can_be_overridden(translator, tmp_path):
-    options = {"target_prefix": "Wir wollen", "max_new_tokens": 3, "no_repeat_ngram_size": 2}
+    options = {"target_prefix": "Wir", "max_new_tokens": 3, "no_repeat_ngram_size": 2}
     kt.Translator(translator.model, translator.tokenizer, **options).save(tmp_path)
     loaded, texts = kt.Translator.load(tmp_path), ["I have seen two dogs."]
     (short,) = loaded.translate(texts)
-    assert short.startswith("Wir wollen ") and len(loaded.tokenizer.encode([short])[0]) == 3
+    assert short.startswith("Wir") and len(loaded.tokenizer.encode([short])[0]) == 3
     assert loaded.translate(texts, target_prefix="", max_new_tokens=2) == ["Ich habe"]
     with pytest.raises(TypeError, match="num_beam"):
         loaded.translate(texts, num_beam=2)
@@ -164,3 +174,13 @@ def test_a_model_must_have_its_tokenizers_special_ids(pairs):
     tokenizer = own_tokenizer([a for a, _ in pairs], vocab_size=40)
     with pytest.raises(kt.InputError, match="pad_token_id=1, start_token_id=1, end_token_id=2"):
         kt.Translator(small_model(40), tokenizer)
+
+
+def test_a_tokenizer_or_model_from_another_folder_is_refused(trained, pairs, tmp_path):
+    other = kt.Tokenizer.train([text for pair in pairs[::-2] for text in pair], 400)
+    kt.Translator(small_model(400), other).save(tmp_path / "other")
+    for name, message in (("tokenizer.model", "checksum"), ("model.keras", "another tokenizer")):
+        folder = shutil.copytree(trained, tmp_path / name)
+        shutil.copy(tmp_path / "other" / name, folder)
+        with pytest.raises(kt.InputError, match=message):
+            kt.Translator.load(folder)

@@ -11,7 +11,12 @@ from keras_transformer.backend.compiling import xla_function
 from keras_transformer.layers.attention.blockwise import Blockwise
 from keras_transformer.layers.attention.dense import Dense
 from keras_transformer.layers.attention.heads import for_each_head
-from keras_transformer.layers.attention.method import FEATURES, AttentionMethod, Context
+from keras_transformer.layers.attention.method import (
+    FEATURES,
+    AttentionMethod,
+    Context,
+    separate_masks,
+)
 from keras_transformer_runtime.errors import InputError, check_at_least
 
 _WINDOW_BLOCK_SIZE = 64
@@ -32,11 +37,8 @@ def run_method(
     method: AttentionMethod, query: Tensor, key: Tensor, value: Tensor, context: Context, xla: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The (batch, heads, queries, size) outputs, and the weights if the context asks for them."""
+    check_features(method, context)
     fields = context._asdict()
-    for feature in FEATURES:
-        asked = fields.get(feature)
-        if ops.is_tensor(asked) or asked:
-            method.require(feature)
     key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
     if not xla:
         return _run(method, query, key, value, context)
@@ -45,10 +47,20 @@ def run_method(
     return _compiled(method, **flags)(query, key, value, tensors)
 
 
+def check_features(method: AttentionMethod, context: Context) -> None:
+    for feature in FEATURES:
+        asked = getattr(context, feature, None)
+        if ops.is_tensor(asked) or asked:
+            method.require(feature)
+
+
 def _run(method: Any, query: Tensor, key: Tensor, value: Tensor, context: Context) -> tuple:
     if context.return_attention_scores:
         return method.attend_with_scores(query, key, value, context)
-    return method.attend(query, key, value, context), None
+    if isinstance(method, Dense) or context.query_mask is None:
+        return method.attend(query, key, value, context), None
+    outputs = method.attend(query, key, value, context._replace(query_mask=None))
+    return outputs * ops.cast(separate_masks(context)[0], outputs.dtype), None
 
 
 @functools.cache  # Layers with the same settings share their compiled programs.

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_transformer.backend import Tensor
+from keras_transformer.backend.tensors import take_per_row
 from keras_transformer.layers.projection import project, xavier_uniform
 from keras_transformer_runtime.errors import InputError
 
@@ -36,6 +37,11 @@ def join_heads(dense: Any, heads: Tensor) -> Tensor:
 def swap_heads(tensor: Tensor) -> Tensor:
     """(batch, length, heads, size) <-> (batch, heads, length, size)."""
     return ops.transpose(tensor, (0, 2, 1, 3))
+
+
+def take_positions(heads: Tensor, order: Tensor) -> Tensor:
+    """Reorders each row of (batch, heads, length, size) by (batch, length) indices."""
+    return swap_heads(take_per_row(swap_heads(heads), order))
 
 
 def per_head(left: Tensor, right: Tensor) -> Tensor:

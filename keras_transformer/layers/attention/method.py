@@ -1,6 +1,7 @@
 """The seam between multi-head attention and the way in which it attends."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import keras
@@ -53,7 +54,7 @@ class AttentionMethod:
     each argument of `__init__` in an attribute of its name, and register the class with Keras.
     """
 
-    supports: tuple[str, ...] = ()
+    supports: Collection[str] = ()
     uses_queries_as_keys = False
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:

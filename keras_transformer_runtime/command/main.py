@@ -11,8 +11,11 @@ from typing import Any
 
 import tyro
 
-import keras_transformer as kt
-from keras_transformer.cli.commands import COMMANDS, flag_names
+from keras_transformer_runtime.command.commands import COMMANDS, flag_names
+from keras_transformer_runtime.command.loading import library
+from keras_transformer_runtime.errors import InputError, TrainingError
+from keras_transformer_runtime.interrupts import interrupts_delivered
+from keras_transformer_runtime.training_config import TrainingConfig
 
 _NAME = "keras-transformer"
 
@@ -31,17 +34,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"{_NAME}: {kind}: {with_flags(str(message), arguments[0])}", file=sys.stderr)
 
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), interrupts_delivered():
             warnings.showwarning = lambda message, *_, **__: show("warning", message)
             result = tyro.extras.subcommand_cli_from_dict(
-                COMMANDS, prog=_NAME, args=arguments, description=kt.__doc__
+                COMMANDS,
+                prog=_NAME,
+                args=arguments,
+                description="Train, import, run and export translation models.",
             )
-            if isinstance(result, kt.TrainingConfig):
-                kt.train(result)
+            if isinstance(result, TrainingConfig):
+                library(trains=True, allows_lanes=not result.use_xla).train(result)
     except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (kt.InputError, kt.TrainingError, OSError) as error:
+    except (InputError, TrainingError, OSError) as error:
         show("error", error)
         return 1
     except KeyboardInterrupt as interrupt:

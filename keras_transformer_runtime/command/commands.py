@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import importlib
 import inspect
 import json as json_module
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,19 +14,37 @@ from typing import Annotated, Any, Literal
 import tyro
 from tqdm import tqdm
 
-import keras_transformer as kt
-from keras_transformer.cli.demo import run_demo
-from keras_transformer.translation.plots import save_figure
+from keras_transformer_runtime.command.loading import any_translator, library
+from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.files import has_content, local_path
 from keras_transformer_runtime.lines import decode_lines
-from keras_transformer_runtime.options import takes
+from keras_transformer_runtime.options import option, takes
 from keras_transformer_runtime.search_options import SearchOptions
 from keras_transformer_runtime.streaming import stream
+from keras_transformer_runtime.text.glossary import read_glossary
+from keras_transformer_runtime.text.options import TextOptions
+from keras_transformer_runtime.text.sentences import Sentence, cut_line
+from keras_transformer_runtime.text.spans import find_spans
+from keras_transformer_runtime.training_config import TrainingConfig
 
 Model = Annotated[
     Path, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL", help="A model folder.")
 ]
 Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
-with_search_flags = takes(SearchOptions, as_overrides=True)
+Switch = tyro.conf.DisallowNone[bool | None]
+
+
+@dataclasses.dataclass
+class _TextFlags:
+    split_sentences: Switch = option(None, "Translate a line sentence by sentence.")
+    source_language: str | None = option(None, "The language whose abbreviations end no sentence.")
+    protect: Switch = option(None, "Keep placeholders, tags, links, code, emoji and numbers.")
+    protect_patterns: tuple[str, ...] | None = option(None, "Regular expressions for more to keep.")
+    glossary: Path | None = option(None, "A file of terms and their translations, in two columns.")
+
+
+def with_translation_flags(command: Callable[..., None]) -> Callable[..., None]:
+    return takes(SearchOptions, as_overrides=True)(takes(_TextFlags)(command))
 
 
 def demo(output: Path = Path("runs/demo")) -> None:
@@ -33,10 +53,11 @@ def demo(output: Path = Path("runs/demo")) -> None:
     Args:
         output: The training folder.
     """
-    run_demo(output)
+    library(trains=True)
+    importlib.import_module("keras_transformer.cli.demo").run_demo(output)
 
 
-@with_search_flags
+@with_translation_flags
 def translate(
     model: Model,
     n_best: int | None = None,
@@ -46,30 +67,88 @@ def translate(
 ) -> None:
     """Translate standard input to standard output, line for line. None follows the model.
 
+    MODEL may also be a CTranslate2 export.
+
     Args:
         n_best: Print so many lines for each input: its line number, a score and a translation.
         truncate: Cut a line that is over the limit of 1,024 tokens, instead of refusing it.
         encoding: The encoding of the input. The output is UTF-8.
     """
+    if sys.stdin is None:
+        raise InputError("Standard input is closed.")
+    if options.get("glossary"):
+        options["glossary"] = read_glossary(options["glossary"])
+    translator = any_translator(model, allows_lanes=not sys.stdin.isatty())
     search = functools.partial(
-        kt.Translator.load(model).translate_n_best,
+        translator.translate_n_best,
         n_best=1 if n_best is None else n_best,
         truncate=truncate,
         **options,
     )
     search([])  # Refuses bad options before anything is typed.
+    unused = [
+        name for name in _HINTS if options.get(name) is None and not getattr(translator, name)
+    ]
     # Our own file object: Python aborts at exit while a thread is reading `sys.stdin`.
     source = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
     quiet = source.isatty() or sys.stdout.isatty() or not sys.stderr.isatty()
+
+    def search_and_hint(lines: list[str]) -> list:
+        if hint := _hint(lines, unused):
+            unused.clear()
+            warnings.warn(hint, stacklevel=1)
+        return search(lines)
+
     number = 0
     with tqdm(unit=" lines", disable=quiet, leave=False) as bar:
-        for results in stream(search, decode_lines(source, "Standard input", encoding)):
+        for results in stream(search_and_hint, decode_lines(source, "Standard input", encoding)):
             for hypotheses in results:
                 number += 1
                 for text, value in hypotheses:
                     print(text if n_best is None else f"{number}\t{value:.4f}\t{text}")
             sys.stdout.flush()
             bar.update(len(results))
+
+
+_HINTS = {
+    "split_sentences": "A line has several sentences, of which a model may drop some: try",
+    "protect": "A line has placeholders, tags, links, emoji or numbers, which may get lost: try",
+}
+
+
+def _hint(lines: list[str], unused: list[str]) -> str:
+    """Names those of the unused options that the lines have a need for."""
+    careful = TextOptions(split_sentences=True, protect=True)
+    needs = set()
+    for line in lines if unused else ():
+        parts = cut_line(line[:10_000], careful)
+        if sum(isinstance(part, Sentence) for part in parts) > 1:
+            needs.add("split_sentences")
+        if find_spans(line[:10_000], careful):
+            needs.add("protect")
+    return " ".join(f"{_HINTS[name]} `{name}=True`." for name in unused if name in needs)
+
+
+def import_(
+    name: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="NAME")],
+    folder: Folder,
+    prefix: str = "",
+    source_language: str = "en",
+) -> None:
+    """Make a model folder of a T5 or Marian checkpoint of Hugging Face Transformers.
+
+    Args:
+        name: Its name on the Hugging Face Hub, or its folder.
+        folder: Where to write: a new or empty folder.
+        prefix: What T5 needs before each text, such as "translate English to German: ".
+        source_language: The language whose abbreviations end no sentence.
+    """
+    if has_content(local_path(folder)):
+        raise InputError(f"{folder} is not empty. Choose a new folder for the model.")
+    translator = library().Translator.from_pretrained(name, prefix=prefix)
+    translator.source_language = source_language
+    translator.save(folder)
+    print(f"Imported {name} into {folder}. Its licence: {translator.origin['license']}")
 
 
 def score(
@@ -84,16 +163,17 @@ def score(
         encoding: The encoding of both files.
     """
     sources, targets = _both_sides(source, target, encoding)
-    for value in kt.Translator.load(model).score(sources, targets, truncate=truncate):
+    for value in library().Translator.load(model).score(sources, targets, truncate=truncate):
         print(f"{value:.4f}")
 
 
-@with_search_flags
+@with_translation_flags
 def evaluate(
     model: Model,
     source: Path,
     target: Path,
     json: bool = False,
+    bleu_tokenizer: str | None = None,
     truncate: bool = False,
     encoding: str = "utf-8",
     **options: Any,
@@ -104,11 +184,16 @@ def evaluate(
         source: Sentences, one a line.
         target: Their reference translations, line for line.
         json: Print one JSON object.
+        bleu_tokenizer: One of sacreBLEU's; by default the one for the references' language.
         truncate: Cut a line that is over the limit of 1,024 tokens, instead of refusing it.
         encoding: The encoding of both files.
     """
     sources, references = _both_sides(source, target, encoding)
-    result = kt.Translator.load(model).evaluate(sources, references, truncate=truncate, **options)
+    result = (
+        library()
+        .Translator.load(model)
+        .evaluate(sources, references, truncate=truncate, bleu_tokenizer=bleu_tokenizer, **options)
+    )
     if json:
         print(json_module.dumps(dataclasses.asdict(result)))
         return
@@ -117,7 +202,7 @@ def evaluate(
     print(f"Perplexity {result.perplexity:.2f}")
 
 
-@with_search_flags
+@with_translation_flags
 def export(
     model: Model,
     folder: Folder,
@@ -133,12 +218,14 @@ def export(
         quantization: The type of the weights, for CTranslate2.
     """
     if format == "saved-model" and quantization != "float32":
-        raise kt.InputError("`quantization` needs `format=ctranslate2`.")
-    translator = kt.Translator.load(model)
+        raise InputError("`quantization` needs `format=ctranslate2`.")
+    translator = library().Translator.load(model)
     if format == "saved-model":
-        print(kt.export_saved_model(translator, folder, **options))
+        print(library().export_saved_model(translator, folder, **options))
     else:
-        print(kt.export_ctranslate2(translator, folder, quantization=quantization, **options))
+        print(
+            library().export_ctranslate2(translator, folder, quantization=quantization, **options)
+        )
 
 
 def attention(
@@ -156,19 +243,22 @@ def attention(
         kinds: Which kinds of attention to draw.
         layers: Which layers to draw, counted from 1. By default, all.
     """
-    figure = kt.plot_attention(kt.Translator.load(model), text, kinds=kinds, layers=layers)
+    figure = library().plot_attention(
+        library().Translator.load(model), text, kinds=kinds, layers=layers
+    )
     output.parent.mkdir(parents=True, exist_ok=True)
-    save_figure(figure, output)
+    importlib.import_module("keras_transformer.translation.plots").save_figure(figure, output)
 
 
 def _both_sides(source: Path, target: Path, encoding: str) -> tuple[list[str], list[str]]:
-    pairs = list(kt.Corpus.from_files(source, target, encoding=encoding))
+    pairs = list(library().Corpus.from_files(source, target, encoding=encoding))
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 
 COMMANDS: dict[str, Callable[..., Any]] = {
     "demo": demo,
-    "train": kt.TrainingConfig,
+    "train": TrainingConfig,
+    "import": import_,
     "translate": translate,
     "score": score,
     "evaluate": evaluate,
@@ -180,7 +270,7 @@ COMMANDS: dict[str, Callable[..., Any]] = {
 def flag_names(command: str) -> dict[str, bool]:
     """The arguments that are flags of a command, and whether each is a switch without a value."""
     return {
-        name: parameter.annotation is bool
+        name: parameter.annotation in (bool, Switch)
         for name, parameter in inspect.signature(COMMANDS[command]).parameters.items()
         if tyro.conf.Positional not in getattr(parameter.annotation, "__metadata__", ())
     }

@@ -10,6 +10,10 @@ _PATHS = (
 )
 
 
+class FirstTwo(tuple):
+    """The columns that are read when nobody has chosen any."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingConfig:
     """Train a translation model, or resume a run. An option left at None follows the preset."""
@@ -18,34 +22,36 @@ class TrainingConfig:
     """The training folder, which is also the model folder."""
 
     # Text
-    source: Path | None = None
-    """Source sentences, one a line, plain or .gz."""
-    target: Path | None = None
+    source: tuple[Path, ...] | Path | None = None
+    """Source sentences, one a line, plain or .gz. Several files are several corpora."""
+    target: tuple[Path, ...] | Path | None = None
     """Their translations, line for line."""
     valid_source: Path | None = None
     """Validation sentences, by which the best model is chosen."""
     valid_target: Path | None = None
     """Their translations."""
-    table: Path | None = None
-    """Instead of two files: a TSV, CSV or JSON Lines file, plain or .gz."""
+    table: tuple[Path, ...] | Path | None = None
+    """Corpora in one file each: TSV, CSV, JSON, Parquet, TMX, XLIFF or .po, plain or .gz."""
     valid_table: Path | None = None
     """Validation pairs in the same form."""
-    columns: tuple[str, str] = ("1", "2")
-    """The table's source and target column, by name or by number from 1."""
-    format: Literal["tsv", "csv", "jsonl"] | None = None
+    columns: tuple[str, str] = FirstTwo(("1", "2"))
+    """The table's source and target column, by name or by number from 1. In TMX, languages."""
+    format: Literal["tsv", "csv", "jsonl", "parquet", "tmx", "xliff", "po"] | None = None
     """The table's format, if its name does not tell."""
     header: bool | None = None
     """Whether the table's first row holds names, when columns are chosen by number."""
     delimiter: str | None = None
-    """A CSV's separator, if both comma and semicolon would fit."""
+    """A table's separator, if it is no tab, or both comma and semicolon would fit."""
     quoted: bool | None = None
     """Whether a TSV's quotes wrap cells, as a spreadsheet's do, or are text."""
     tfds: str | None = None
-    """Instead of files: a TensorFlow Datasets name, such as wmt14_translate/de-en or multi30k."""
+    """A TensorFlow Datasets name, such as wmt14_translate/de-en or multi30k."""
     languages: tuple[str, str] | None = None
     """That dataset's source and target language, such as: en de."""
     tfds_data_dir: Path | None = None
     """Where TensorFlow Datasets keeps its files."""
+    weights: tuple[float, ...] | None = None
+    """How often each corpus's pairs come in an epoch, in the order source, table, tfds."""
     encoding: str = "utf-8"
     """The encoding of all text files."""
     max_length: int = 256
@@ -54,12 +60,16 @@ class TrainingConfig:
     """The size of the joint vocabulary. The preset's shrinks to fit a small corpus."""
     tokenizer: Path | None = None
     """Your own SentencePiece model, instead of a learned vocabulary."""
+    reserved_tokens: tuple[str, ...] = ()
+    """Marks such as <2de> that are each one piece of a learned vocabulary."""
 
     # Model
-    preset: Literal["tiny", "base", "big"] | None = None
+    preset: Literal["tiny", "tiny-post-norm", "base", "big"] | None = None
     """The model's shape and its training recipe; tiny by default."""
     init_from: Path | None = None
-    """Fine-tune this model folder: take its shape, weights, tokenizer and preset."""
+    """Fine-tune this model folder: take its shape, weights and tokenizer, and a gentle recipe."""
+    lora_rank: int | None = None
+    """With init_from: train only updates of this rank, which are merged into the stored model."""
     num_layers: int | None = None
     """The depth of encoder and decoder."""
     num_decoder_layers: int | None = None
@@ -142,10 +152,20 @@ class TrainingConfig:
     """The model's default number of beams."""
     length_penalty: float | None = None
     """The model's default exponent of the length penalty."""
+    split_sentences: bool | None = None
+    """Whether the model translates a line sentence by sentence; by default if the text allows."""
+    protect: bool | None = None
+    """Whether it keeps placeholders, tags, links and numbers; by default if the text does."""
+    bleu_tokenizer: str | None = None
+    """The sacreBLEU tokeniser of validation; by default the one for the target's language."""
     tensorboard: bool = True
     """Write TensorBoard logs."""
 
     def __post_init__(self) -> None:
         for name in _PATHS:
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, Path(getattr(self, name)))
+            value = getattr(self, name)
+            if isinstance(value, tuple | list):
+                paths = tuple(map(Path, value))
+                object.__setattr__(self, name, paths if len(paths) > 1 else next(iter(paths), None))
+            elif value is not None:
+                object.__setattr__(self, name, Path(value))

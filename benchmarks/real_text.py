@@ -1,0 +1,90 @@
+"""What splitting and protection gain and cost on Multi30k's `val`, in Python and the exports."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import sacrebleu
+import tensorflow as tf
+
+import keras_transformer as kt
+from keras_transformer_runtime.ctranslate2_translator import CTranslate2Translator
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from real_text import has_every_span, lines_with_spans  # noqa: E402
+
+
+def in_threes(lines: list[str]) -> list[str]:
+    return [" ".join(lines[start : start + 3]) for start in range(0, len(lines), 3)]
+
+
+def bleu(texts: list[str], references: list[str]) -> str:
+    return f"{sacrebleu.corpus_bleu(texts, [references]).score:.2f}"
+
+
+def spans_kept(translate, sources: list[str]) -> str:
+    lines, spans = zip(*lines_with_spans(500, sources), strict=True)
+    return f"{sum(map(has_every_span, translate(list(lines)), lines, spans))} of 500"
+
+
+def main(
+    translator: kt.Translator, sources: list[str], references: list[str], folder: Path
+) -> None:
+    served = tf.saved_model.load(kt.export_saved_model(translator, folder / "served"))
+    engines = {
+        "Python": translator.translate,
+        "SavedModel": lambda texts: [
+            x.decode() for x in served.serve(texts)["translation"].numpy()
+        ],
+        "CTranslate2": CTranslate2Translator(
+            kt.export_ctranslate2(translator, folder / "engine")
+        ).translate,
+    }
+    print(
+        "| | One to a line | Three to a line | Paragraphs equal to Python's | Lines with every span |"
+    )
+    print("|---|---|---|---|---|")
+    pythons = translator.translate(in_threes(sources))
+    for name, translate in engines.items():
+        paragraphs = pythons if name == "Python" else translate(in_threes(sources))
+        scores = [
+            bleu(texts, in_threes(references))
+            for texts in (in_threes(translate(sources)), paragraphs)
+        ]
+        equal = f"{sum(map(str.__eq__, paragraphs, pythons))} of {len(pythons)}"
+        print(
+            f"| {name} | {' | '.join(scores)} | {equal} | {spans_kept(translate, sources)} |",
+            flush=True,
+        )
+
+    ratios, texts = [], {}
+    for _ in range(3):
+        seconds = {}
+        for is_on in (False, True):
+            began = time.perf_counter()
+            texts[is_on] = translator.translate(sources, split_sentences=is_on, protect=is_on)
+            seconds[is_on] = time.perf_counter() - began
+        ratios.append(seconds[False] / seconds[True])
+    print(
+        f"\nPlain text: BLEU {bleu(texts[True], references)} with both on, and {bleu(texts[False], references)}"
+    )
+    print(f"with both off, at {statistics.median(ratios):.2f} times the speed.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("multi30k", type=Path, help="a folder with val.en.gz and val.de.gz")
+    parser.add_argument("--spans-only", action="store_true", help="in Python, with greedy search")
+    arguments = parser.parse_args()
+    pairs = kt.Corpus.from_files(*(arguments.multi30k / f"val.{n}.gz" for n in ("en", "de")))
+    english, german = map(list, zip(*pairs, strict=True))
+    model = kt.Translator.load(arguments.model)
+    if arguments.spans_only:
+        print(spans_kept(lambda texts: model.translate(texts, 1), english))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(model, english, german, Path(scratch))

@@ -1,0 +1,34 @@
+"""For methods to which a token's column matters."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from keras import ops
+
+from keras_transformer.backend import Tensor
+from keras_transformer.backend.tensors import indices, take_per_row
+from keras_transformer.layers.attention.heads import take_positions
+from keras_transformer.layers.attention.method import Context
+
+
+def without_left_padding(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Lets `attend` see rows that start with a real token, and always a full `key_mask`."""
+
+    @functools.wraps(attend)
+    def shifted(method: Any, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        batch, _, length, _ = ops.shape(key)
+        real = ops.ones((batch, length), "bool")
+        if context.key_mask is None:
+            return attend(method, query, key, value, context._replace(key_mask=real))
+        real = ops.logical_and(real, context.key_mask)
+        shift = ops.expand_dims(ops.cast(ops.argmax(ops.cast(real, "int32"), axis=1), "int32"), 1)
+        order = ops.mod(indices(length) + shift, length)
+        positions = take_per_row(context.key_positions + 0 * order, order)
+        context = context._replace(
+            key_mask=take_per_row(real, order), query_positions=positions, key_positions=positions
+        )
+        outputs = attend(method, *(take_positions(x, order) for x in (query, key, value)), context)
+        return take_positions(outputs, ops.mod(indices(length) - shift, length))
+
+    return shifted

@@ -1,0 +1,71 @@
+"""BART (Lewis et al., 2020)."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.pretrained.family import Config, Family, attention_names, inside
+
+_POSITION_OFFSET = 2  # Its first two rows of positions are never read.
+
+
+def arguments(config: Config) -> dict[str, Any]:
+    config.require(
+        decoder_attention_heads=config["encoder_attention_heads"],
+        decoder_ffn_dim=config["encoder_ffn_dim"],
+        tie_word_embeddings=True,
+        normalize_before=False,
+        add_final_layer_norm=False,
+    )
+    return {
+        "vocabulary_size": config["vocab_size"],
+        "num_layers": config["encoder_layers"],
+        "num_decoder_layers": config["decoder_layers"],
+        "num_heads": config["encoder_attention_heads"],
+        "hidden_dim": config["d_model"],
+        "intermediate_dim": config["encoder_ffn_dim"],
+        "activation": config.activation(config.get("activation_function", "gelu")),
+        "dropout": config.get("dropout", 0.1),
+        "attention_dropout": config.get("attention_dropout", 0.0),
+        "activation_dropout": config.get("activation_dropout", 0.0),
+        "positions": "learned",
+        "max_length": config.get("max_position_embeddings", 1024),
+        "scale_embeddings": config.get("scale_embedding", False),
+        "normalize_embeddings": True,
+        "use_output_bias": True,
+        "pad_token_id": config.get("pad_token_id", 1),
+        "start_token_id": config.get("decoder_start_token_id", 2),
+        "end_token_id": config.get("eos_token_id", 2),
+    }
+
+
+def _side(side: str) -> dict[str, str]:
+    projections = "q_proj k_proj v_proj out_proj"
+    block = {
+        **attention_names("self_attention", "self_attn", projections),
+        "self_attention_residual.norm": "self_attn_layer_norm",
+        **attention_names("cross_attention", "encoder_attn", projections),
+        "cross_attention_residual.norm": "encoder_attn_layer_norm",
+        "feed_forward.intermediate_dense": "fc1",
+        "feed_forward.output_dense": "fc2",
+        "feed_forward_residual.norm": "final_layer_norm",
+    }
+    return inside(f"{side}_layers.{{}}", f"{side}.layers.{{}}", block) | {
+        f"{side}_positions": f"{side}.embed_positions",
+        f"{side}_embedding_norm": f"{side}.layernorm_embedding",
+    }
+
+
+FAMILY = Family(
+    Transformer,
+    arguments,
+    {"token_embedding": "shared|encoder.embed_tokens|decoder.embed_tokens"}
+    | {"output_bias": "final_logits_bias"}
+    | _side("encoder")
+    | _side("decoder"),
+    prefix="model.",
+    convert=lambda path, array, _: array[_POSITION_OFFSET:] if "_positions" in path else array,
+    implied=lambda path, shape, _: np.zeros(shape) if path == "output_bias.bias" else None,
+    unused=r"(en|de)coder\.version",
+)

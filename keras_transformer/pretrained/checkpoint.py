@@ -1,0 +1,115 @@
+"""The files of a Transformers checkpoint, in a folder or on the Hugging Face Hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.files import PathLike
+
+_SMALL_FILES = ["*.json", "*.model", "*.spm", "README.md"]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """Weights are fetched only by `open_weights`, so that a refused config costs no download."""
+
+    def __init__(self, name_or_folder: PathLike) -> None:
+        try:
+            import huggingface_hub  # noqa: F401
+            import safetensors  # noqa: F401
+        except ModuleNotFoundError as error:
+            raise InputError(
+                f'Importing a model needs {error.name}: pip install ".[pretrained]" in a checkout.'
+            ) from None
+        self.name, self.revision = str(name_or_folder), None
+        self.folder = Path(name_or_folder)
+        if not self.folder.is_dir():
+            self.folder = self._download(_SMALL_FILES)
+            self.revision = self.folder.name
+        self.config = self.read_json("config.json")
+        self._files: dict[str, tuple[Path, str]] = {}  # By short name: file, and name in it
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.file(name).read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(f"{name} of {self.name} is damaged: {error!s:.200}.") from None
+
+    def file(self, name: str) -> Path:
+        if not (self.folder / name).is_file():
+            raise InputError(f"{self.name} has no {name}.")
+        return self.folder / name
+
+    def origin(self) -> dict[str, Any]:
+        """Where the model is from, and the licence that its card states."""
+        import yaml
+        from huggingface_hub import metadata_load
+
+        try:
+            card = metadata_load(self.folder / "README.md") or {}
+        except (OSError, ValueError, yaml.YAMLError):
+            card = {}
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "license": card.get("license", "unknown"),
+        }
+
+    def open_weights(self, prefix: str) -> set[str]:
+        """The names of all tensors, without the prefix that a model with a head gives them."""
+        shards = [_WEIGHTS]
+        if (self.folder / _INDEX).is_file():
+            shards = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+        if self.revision:
+            self._download(shards)
+        if not any((self.folder / shard).is_file() for shard in shards):
+            raise InputError(
+                f"{self.name} has no weights in safetensors. Pickled ones, such as "
+                "pytorch_model.bin, can run code and are never opened: convert them with "
+                "Transformers' save_pretrained, and import that folder."
+            )
+        for path in map(self.file, shards):
+            with self._opened(path) as tensors:
+                for name in tensors.keys():  # noqa: SIM118
+                    short = name.removeprefix(prefix).replace("Norm.gamma", "Norm.weight")
+                    self._files[short.replace("Norm.beta", "Norm.bias")] = (path, name)
+        return set(self._files)
+
+    def read(self, name: str) -> np.ndarray:
+        path, stored_name = self._files[name]
+        # Opened anew each time, or the mapped file would double the memory in use.
+        with self._opened(path) as tensors:
+            if not re.fullmatch(
+                "F16|BF16|F32|F64", kind := tensors.get_slice(stored_name).get_dtype()
+            ):
+                raise InputError(f"{name} of {self.name} is {kind}. Import an unquantized model.")
+            array = tensors.get_tensor(stored_name)
+        return array.astype("float32", copy=False)
+
+    def _opened(self, path: Path) -> Any:
+        import safetensors
+
+        try:
+            return safetensors.safe_open(path, "numpy")
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{path.name} of {self.name} is damaged: {error}.") from None
+
+    def _download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        try:
+            return Path(
+                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+            )
+        except errors.GatedRepoError:
+            reason = "is gated. Accept its terms on its page, then log in with: hf auth login"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            reason = "is neither a folder nor a public model on the Hugging Face Hub."
+        except Exception as error:  # Each release of the library brings its HTTP client's own.
+            cause = str(error).strip().partition("\n")[0][:160]
+            reason = f"is no folder, and could not be downloaded. Check the network. ({cause})"
+        raise InputError(f"{self.name} {reason}")

@@ -1,0 +1,96 @@
+"""What a run should know, and say, about its text before it trains."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_transformer.data.corpus import Corpus
+from keras_transformer.data.encoded_pairs import EncodedPairs
+from keras_transformer.training.progress import say
+from keras_transformer_runtime.text.options import TextOptions
+from keras_transformer_runtime.text.sentences import Sentence, cut_line, sentence_ranges
+from keras_transformer_runtime.text.spans import find_spans
+from keras_transformer_runtime.tokenizer import Tokenizer
+from keras_transformer_runtime.vocabulary import encode_start, foreign_share, split_reserved
+
+_SHOWN_PAIRS, _SHOWN_CHARACTERS, _SAMPLE_PAIRS = 3, 100, 5000
+
+
+def show_first_pairs(corpus: Corpus) -> None:
+    say(f"The first pairs of {corpus.name}:")
+    for pair in itertools.islice(corpus, _SHOWN_PAIRS):
+        say("  " + "  ->  ".join(repr(side[:_SHOWN_CHARACTERS]) for side in pair))
+
+
+def count_faults(
+    parts: Sequence[EncodedPairs], tokenizer: Tokenizer, prefix: str, validation: list | None
+) -> None:
+    """It compares token ids, so that spacing and the spelling of accents do not count."""
+    skip = len(tokenizer.encode([prefix])[0])
+    sides = (
+        hash(side.tobytes())
+        for part in parts
+        for source, target in map(part.__getitem__, range(len(part)))
+        for side in (source[skip:], target)
+    )
+    hashes = np.fromiter(sides, np.int64).reshape(-1, 2)
+    duplicates = len(hashes) - len(np.unique(hashes[:, 0] * 31 + hashes[:, 1]))
+    counts = [
+        f"{duplicates} duplicates",
+        f"{(hashes[:, 0] == hashes[:, 1]).sum()} untranslated pairs",
+    ]
+    if validation:
+        rows = encode_start(tokenizer, [source for source, _ in validation], 1024)
+        held_out = [hash(np.array(row, parts[0].token_ids.dtype).tobytes()) for row in rows]
+        shared = np.isin(held_out, hashes[:, 0]).sum()
+        counts.append(f"{shared} of the {len(validation)} validation lines")
+    say(f"It has {', '.join(counts[:-1])} and {counts[-1]}.")
+
+
+def sample_of(parts: Sequence[EncodedPairs]) -> list[tuple[np.ndarray, np.ndarray]]:
+    stride = sum(map(len, parts)) // _SAMPLE_PAIRS + 1
+    return [part[index] for part in parts for index in range(0, len(part), stride)]
+
+
+def warn_of_foreign_text(sample: list[tuple[Any, Any]], tokenizer: Tokenizer) -> None:
+    for name, rows in zip(("source", "target"), zip(*sample, strict=True), strict=True):
+        if (share := foreign_share(tokenizer, np.concatenate(rows[:500]).tolist())) > 0.3:
+            warnings.warn(
+                f"{share:.0%} of the {name} text is unknown to the tokenizer, or spelled in bytes. "
+                "A model that knows this script will do far better.",
+                stacklevel=2,
+            )
+
+
+def text_handling(
+    sample: list[tuple[Any, Any]], tokenizer: Tokenizer, prefix: str, language: str
+) -> dict[str, bool]:
+    """Whether the corpus bears out translating by sentence, and keeping spans as they are."""
+    sources, targets = map(tokenizer.decode, zip(*sample, strict=True))
+    sources = [split_reserved(tokenizer, text.removeprefix(prefix))[1] for text in sources]
+    pairs = list(zip(sources, targets, strict=True))
+    counts = [[len(list(sentence_ranges(side, language))) for side in pair] for pair in pairs]
+    # A target may seem to have more, since its abbreviations are another language's.
+    condensed = sum(source > target for source, target in counts)
+    verdicts = [verdict for pair in pairs if (verdict := _keeps_spans(*pair)) is not None]
+    return {
+        "split_sentences": condensed <= 0.1 * len(pairs),
+        "protect": sum(verdicts) >= 0.5 * len(verdicts) or len(verdicts) <= 0.002 * len(pairs),
+    }
+
+
+def _keeps_spans(source: str, target: str) -> bool | None:
+    """None if the pair has nothing that protection would touch."""
+    options = TextOptions(protect=True)
+    if not all(
+        any(isinstance(p, Sentence) for p in cut_line(s, options)) for s in (source, target)
+    ):
+        return source == target
+    found = [
+        sorted("".join(filter(str.isalnum, span.text)) for span in find_spans(side, options))
+        for side in (source, target)
+    ]
+    return found[0] == found[1] if found[0] else None

@@ -1,0 +1,1 @@
+"""The `keras-transformer` command. It parses and prints, and loads Keras only if it must."""

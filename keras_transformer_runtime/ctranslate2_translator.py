@@ -1,0 +1,107 @@
+"""Translating with a CTranslate2 export, without Keras or TensorFlow."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_transformer_runtime.engine_options import engine_options
+from keras_transformer_runtime.errors import InputError
+from keras_transformer_runtime.files import PathLike
+from keras_transformer_runtime.machine import core_count
+from keras_transformer_runtime.search_options import (
+    MAX_EXTRA_TOKENS,
+    MAX_OUTPUT_TOKENS,
+    SearchOptions,
+)
+from keras_transformer_runtime.settings import read_settings, read_tokenizer
+from keras_transformer_runtime.text_translator import Rows, TextTranslator
+
+_BATCH_ROWS = 32
+
+
+def is_export(folder: PathLike) -> bool:
+    return Path(folder, "model.bin").is_file()
+
+
+class CTranslate2Translator(TextTranslator):
+    """`Translator`'s `translate` and `translate_n_best`, on a folder of `export_ctranslate2`."""
+
+    def __init__(self, folder: PathLike) -> None:
+        folder = Path(folder)
+        if not is_export(folder):
+            raise InputError(f"{folder} is no CTranslate2 export: it has no model.bin.")
+        settings = read_settings(folder)
+        tokenizer = read_tokenizer(folder, settings.checksums)
+        super().__init__(tokenizer, settings.positions, settings.options())
+        self._cores, self._pieces = core_count(), tokenizer.pieces(range(tokenizer.vocabulary_size))
+        self._ids = {piece: token_id for token_id, piece in enumerate(self._pieces)}
+        try:  # A batch on each core is faster than all cores on each batch.
+            self._engine = _library().Translator(
+                str(folder), inter_threads=self._cores, intra_threads=1
+            )
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"{folder} is damaged: {error!s:.200}") from None
+        self._arguments: dict[SearchOptions, dict[str, Any]] = {}
+
+    def _search(
+        self, sources: Rows, prefixes: Rows, options: SearchOptions
+    ) -> list[list[tuple[list[int], float]]]:
+        options = dataclasses.replace(options, target_prefix="")
+        if options not in self._arguments:
+            positions = self._positions or MAX_OUTPUT_TOKENS
+            self._arguments[options] = engine_options(options, self._tokenizer, positions)
+        arguments = self._arguments[options] | {
+            "num_hypotheses": options.num_beams,
+            "return_scores": True,
+        }
+        # The source with its end token, and the extra tokens but for the last, which is the end.
+        limits = [
+            min(
+                options.max_new_tokens or len(source) + len(prefix) + MAX_EXTRA_TOKENS,
+                arguments["max_decoding_length"],
+            )
+            for source, prefix in zip(sources, prefixes, strict=True)
+        ]
+        order = sorted(range(len(sources)), key=limits.__getitem__, reverse=True)
+        size, pending = min(_BATCH_ROWS, -(-len(order) // self._cores)), dict[int, Any]()
+        for rows in (order[start : start + size] for start in range(0, len(order), size)):
+            results = self._engine.translate_batch(
+                self._as_pieces([sources[row] for row in rows]),
+                self._as_pieces([prefixes[row] for row in rows]) if any(prefixes) else None,
+                asynchronous=True,
+                **arguments | {"max_decoding_length": limits[rows[0]]},
+            )
+            pending.update(zip(rows, results, strict=True))
+        finished = (pending[row].result() for row in range(len(sources)))
+        return [
+            [
+                ([self._ids[piece] for piece in pieces[:limit]], score)
+                for pieces, score in zip(each.hypotheses, each.scores, strict=True)
+            ]
+            for each, limit in zip(finished, limits, strict=True)
+        ]
+
+    def _cross_attention(self, sources: Rows, targets: Rows) -> list[np.ndarray]:
+        results = self._engine.translate_batch(
+            self._as_pieces(sources),
+            self._as_pieces(targets),
+            beam_size=1,
+            max_batch_size=_BATCH_ROWS,
+            max_input_length=0,
+            max_decoding_length=max(1, *map(len, targets)),
+            return_attention=True,
+        )
+        return [np.array(result.attention[0], ndmin=2) for result in results]
+
+    def _as_pieces(self, rows: Rows) -> list[list[str]]:
+        return [[self._pieces[token_id] for token_id in row] for row in rows]
+
+
+def _library() -> Any:
+    try:
+        import ctranslate2
+    except ModuleNotFoundError:
+        raise InputError("This folder needs CTranslate2: pip install ctranslate2") from None
+    return ctranslate2

@@ -1,0 +1,1 @@
+"""Real text on its way to a model and back: sentences, protected spans and capitals."""

@@ -1,0 +1,296 @@
+"""From lines of text to their translations, round an engine that searches on token ids."""
+
+import functools
+import heapq
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_transformer_runtime.errors import InputError, TooLongError, check_at_least, check_number
+from keras_transformer_runtime.options import group_of, pop_group, takes
+from keras_transformer_runtime.search_options import MAX_BEAMS, MAX_INPUT_TOKENS, SearchOptions
+from keras_transformer_runtime.text.capitals import in_usual_case
+from keras_transformer_runtime.text.options import TextOptions
+from keras_transformer_runtime.text.sentences import Sentence, cut_line
+from keras_transformer_runtime.text.stand_ins import ATTEMPTS, Disguise, disguised
+from keras_transformer_runtime.vocabulary import (
+    MAX_CHARACTERS_PER_TOKEN,
+    Vocabulary,
+    encode_start,
+    foreign_share,
+    split_reserved,
+)
+
+# For a text that gives no tokens, or only white space, so that no line turns empty.
+NO_TRANSLATION = "⁇"
+MAX_LINE_CHARACTERS = 2**20  # Of a line that is split into sentences
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Rows = Sequence[Sequence[int]]
+
+
+class Hypothesis(NamedTuple):
+    """A translation, and its log-probability over the length penalty, summed over sentences."""
+
+    text: str
+    score: float
+
+
+class _Job(NamedTuple):
+    line: int
+    sentence: Sentence
+    lead: str  # The prefix, and any reserved tokens that the line starts with
+    target_prefix: str
+
+
+class _Draft(NamedTuple):
+    disguise: Disguise
+    beams: list[Hypothesis]
+
+
+class TextTranslator:
+    """Subclasses supply the engine: `_search` and `_cross_attention`."""
+
+    length_penalty: float
+    prefix: str
+    split_sentences: bool
+
+    def __init__(
+        self, tokenizer: Vocabulary, positions: int | None, options: dict[str, Any]
+    ) -> None:
+        self._tokenizer, self._positions = tokenizer, positions
+        vars(self).update(vars(pop_group(TextOptions, options)))
+        vars(self).update(vars(SearchOptions(**options).overridden()))
+        self._has_warned = False
+
+    def _search(
+        self, sources: Rows, prefixes: Rows, options: SearchOptions
+    ) -> list[list[tuple[list[int], float]]]:
+        """For each source, with its forced prefix: the (ids, score) of its beams, best first."""
+        raise NotImplementedError
+
+    def _cross_attention(self, sources: Rows, targets: Rows) -> list[np.ndarray]:
+        """For each pair, (target tokens, source tokens) weights that show which is which."""
+        raise NotImplementedError
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._tokenizer
+
+    @property
+    def max_input_tokens(self) -> int:
+        """1,024, or less if the model has learned fewer positions."""
+        return min(MAX_INPUT_TOKENS, self._positions - 1) if self._positions else MAX_INPUT_TOKENS
+
+    @takes(SearchOptions, as_overrides=True)
+    @takes(TextOptions, as_overrides=True)
+    def translate(
+        self,
+        texts: Iterable[str],
+        num_beams: int | None = None,
+        *,
+        truncate: bool = False,
+        **options: Any,
+    ) -> list[str]:
+        """One translation for each text, in order. Only a blank text gives an empty one.
+
+        A text over `max_input_tokens`, or such a sentence if texts are split, is refused before
+        any work, or cut with `truncate`. An option left at None follows the translator.
+        """
+        lists = self.translate_n_best(texts, 1, num_beams=num_beams, truncate=truncate, **options)
+        return [best.text for (best,) in lists]
+
+    @takes(SearchOptions, as_overrides=True)
+    @takes(TextOptions, as_overrides=True)
+    def translate_n_best(
+        self, texts: Iterable[str], n_best: int, *, truncate: bool = False, **options: Any
+    ) -> list[list[Hypothesis]]:
+        """Up to `n_best` different (text, score) for each text, best first."""
+        check_at_least(1, n_best=n_best)
+        check_number(1, below=MAX_BEAMS + 1, n_best=n_best)
+        handling, search = (
+            group_of(TextOptions, self).overridden(options),
+            group_of(SearchOptions, self),
+        )
+        search = search.overridden(num_beams=max(search.num_beams, n_best)).overridden(**options)
+        if n_best > search.num_beams:
+            raise InputError(f"`n_best` is {n_best}, but `num_beams` is only {search.num_beams}.")
+
+        lines, jobs = [], []
+        for number, text in enumerate(text_list(texts), 1):
+            reserved, text = split_reserved(
+                self._tokenizer, self._bounded(text, number, handling, truncate)
+            )
+            lines.append(cut_line(text, handling) if text.strip() else [])
+            sentences = [part for part in lines[-1] if isinstance(part, Sentence)]
+            prefixes = itertools.chain([search.target_prefix], itertools.repeat(""))
+            lead = handling.prefix + reserved
+            jobs += [_Job(number, each, lead, next(prefixes)) for each in sentences]
+        drafts = self._best_drafts(jobs, search, handling.protect, truncate)
+        translated = iter(self._restored(jobs, drafts, n_best))
+        return [
+            _joined(
+                [[Hypothesis(p, 0.0)] if isinstance(p, str) else next(translated) for p in parts],
+                n_best,
+            )
+            for parts in lines
+        ]
+
+    def _bounded(self, text: str, line: int, handling: TextOptions, truncate: bool) -> str:
+        most = self.max_input_tokens * MAX_CHARACTERS_PER_TOKEN
+        if handling.split_sentences and len(text) > MAX_LINE_CHARACTERS and not truncate:
+            raise TooLongError(line, MAX_LINE_CHARACTERS, unit="characters")
+        if not handling.split_sentences and len(text) > most and not truncate:
+            raise TooLongError(line, self.max_input_tokens)
+        return text[: MAX_LINE_CHARACTERS if handling.split_sentences else most]
+
+    def _best_drafts(
+        self, jobs: list[_Job], search: SearchOptions, recase: bool, truncate: bool
+    ) -> list[_Draft]:
+        """Translates each sentence, and again with other stand-ins while any get lost."""
+        best: dict[int, _Draft] = {}
+        for attempt in range(ATTEMPTS):
+            disguises = {}
+            for index, job in enumerate(jobs):
+                if attempt == 0 or _lost(best[index]):
+                    each = disguises[index] = disguised(job.sentence, attempt)
+                    if recase:
+                        each.source, each.in_capitals = self._recased(each.source)
+            chosen = [(jobs[index], each.source) for index, each in disguises.items()]
+            found = self._translated(chosen, search, truncate or attempt > 0)
+            for (index, disguise), beams in zip(disguises.items(), found, strict=True):
+                draft = _Draft(disguise, beams)
+                best[index] = min(best.get(index, draft), draft, key=_lost)
+        return list(best.values())
+
+    def _recased(self, source: str) -> tuple[str, bool]:
+        is_huge = len(source) > self.max_input_tokens * MAX_CHARACTERS_PER_TOKEN
+        return (source, False) if is_huge else in_usual_case(source, self._tokenizer)
+
+    def _translated(
+        self, sources: list[tuple[_Job, str]], search: SearchOptions, truncate: bool
+    ) -> list[list[Hypothesis]]:
+        texts = [job.lead + source if source.strip() else "" for job, source in sources]
+        rows = self._encode(texts, truncate, lines=[job.line for job, _ in sources])
+        self._warn_of_foreign_text([source for _, source in sources])
+        prefixes = self._encode([job.target_prefix for job, _ in sources], side="target")
+        filled = [index for index, row in enumerate(rows) if row]
+        results = [[Hypothesis(NO_TRANSLATION, 0.0)] for _ in rows]
+        if not filled:
+            return results
+        searched = self._search([rows[i] for i in filled], [prefixes[i] for i in filled], search)
+        for index, beams in zip(filled, searched, strict=True):
+            results[index] = [
+                Hypothesis(self._tokenizer.decode([ids])[0].strip() or NO_TRANSLATION, score)
+                for rank, (ids, score) in enumerate(beams)
+                if rank == 0 or score > -math.inf
+            ]
+        return results
+
+    def _restored(
+        self, jobs: list[_Job], drafts: list[_Draft], n_best: int
+    ) -> list[list[Hypothesis]]:
+        """Each sentence's different translations, with its spans put back."""
+        kept = [_distinct(draft.beams)[:n_best] for draft in drafts]
+        pairs = {
+            (job.lead + draft.disguise.source, text): None
+            for job, draft, beams in zip(jobs, drafts, kept, strict=True)
+            for text, _ in beams
+            if draft.disguise.spans and draft.disguise.needs_alignment(text)
+        }
+        weights = {}
+        if pairs:
+            sources, targets = map(list, zip(*pairs, strict=True))
+            found = self._cross_attention(
+                self._encode(sources, True), self._encode(targets, True, "target")
+            )
+            weights = dict(zip(pairs, found, strict=True))
+
+        def by_word(
+            lead: str, source: str, target: str, ends: list[int], target_ends: list[int]
+        ) -> Any:
+            tokens = weights[lead + source, target]
+            source_starts = [lead, *(lead + source[:end] for end in ends)]
+            target_starts = ["", *(target[:end] for end in target_ends)]
+            rows = self._membership(target_starts, "target", len(tokens))
+            return rows @ tokens @ self._membership(source_starts, "input", tokens.shape[1]).T
+
+        return [
+            [
+                Hypothesis(
+                    draft.disguise.undone(
+                        text, functools.partial(by_word, job.lead, draft.disguise.source, text)
+                    ),
+                    score,
+                )
+                for text, score in beams
+            ]
+            for job, draft, beams in zip(jobs, drafts, kept, strict=True)
+        ]
+
+    def _membership(self, beginnings: list[str], side: str, count: int) -> np.ndarray:
+        """(words, tokens): 1 where a token is part of a word, from the text up to each word."""
+        edges = np.array([len(row) for row in self._encode(beginnings, True, side)])[:, None]
+        return ((edges[:-1] <= np.arange(count)) & (np.arange(count) < edges[1:])).astype("float32")
+
+    def _encode(
+        self,
+        texts: list[str],
+        truncate: bool = False,
+        side: str = "input",
+        lines: Sequence[int] = (),
+    ) -> list[list[int]]:
+        limit = self.max_input_tokens
+        rows = encode_start(self._tokenizer, texts, limit, target=side == "target")
+        for line, text, row in zip(lines or itertools.count(1), texts, rows, strict=False):
+            if not truncate and (len(row) > limit or len(text) > limit * MAX_CHARACTERS_PER_TOKEN):
+                raise TooLongError(line, limit, side)
+        return [row[:limit] for row in rows]
+
+    def _warn_of_foreign_text(self, texts: list[str]) -> None:
+        suspects = [] if self._has_warned else [text for text in texts if not text.isascii()]
+        for text, row in zip(suspects, self._encode(suspects, True), strict=True):
+            if sum(map(str.isalpha, text)) > 3 and foreign_share(self._tokenizer, row) > 0.7:
+                self._has_warned = True
+                warnings.warn(
+                    f"The model's tokenizer hardly knows the script of {text[:40]!r}, so such "
+                    "text will not be translated sensibly.",
+                    stacklevel=2,
+                )
+                return
+
+
+def text_list(texts: Iterable[str]) -> list[str]:
+    if isinstance(texts, str):
+        raise InputError("Expected a list of strings, but got one string. Put it in a list.")
+    texts = list(texts)
+    for line, text in enumerate(texts, 1):
+        if not isinstance(text, str) or _SURROGATE.search(text):
+            raise InputError(f"Text {line} must be a valid Unicode string, but is {text!a:.60}.")
+    return texts
+
+
+def _lost(draft: _Draft) -> int:
+    return draft.disguise.lost(draft.beams[0].text) if draft.disguise.spans else 0
+
+
+def _distinct(hypotheses: Iterable[Hypothesis]) -> list[Hypothesis]:
+    """Different pieces can spell the same text. The first of each stays."""
+    first: dict[str, Hypothesis] = {}
+    for hypothesis in hypotheses:
+        first.setdefault(hypothesis.text, hypothesis)
+    return list(first.values())
+
+
+def _joined(parts: list[list[Hypothesis]], n_best: int) -> list[Hypothesis]:
+    """The best ways to take one hypothesis of each part."""
+    best = [Hypothesis("", 0.0)]
+    for choices in parts:
+        longer = (Hypothesis(a.text + b.text, a.score + b.score) for a in best for b in choices)
+        best = heapq.nlargest(n_best, longer, key=lambda each: each.score)
+    return _distinct(best)

@@ -1,0 +1,109 @@
+"""Tiny random checkpoints, saved by Transformers, and what Transformers makes of them."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+from helpers import assert_close, numpy, own_tokenizer
+
+import keras_transformer as kt
+
+T5 = {"vocab_size": 64, "d_model": 16, "d_kv": 6, "d_ff": 20, "num_layers": 2, "num_heads": 2}
+T5 |= {"decoder_start_token_id": 0}
+BART = {"vocab_size": 64, "d_model": 16, "encoder_layers": 2, "decoder_layers": 1}
+BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "max_position_embeddings": 200}
+BART |= {"encoder_ffn_dim": 20, "decoder_ffn_dim": 20}
+MARIAN = BART | {"pad_token_id": 63, "decoder_start_token_id": 63, "scale_embedding": True}
+BERT = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+BERT |= {"intermediate_size": 20}
+GPT2 = {
+    "vocab_size": 64,
+    "n_embd": 16,
+    "n_layer": 2,
+    "n_head": 2,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
+}
+CHECKPOINTS = {
+    "t5": ("T5ForConditionalGeneration", T5),
+    "flan": (
+        "T5ForConditionalGeneration",
+        T5
+        | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1}
+        | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20},
+    ),
+    "marian": ("MarianMTModel", MARIAN | {"activation_function": "swish"}),
+    "bart": ("BartForConditionalGeneration", BART),
+    "bert": ("BertForMaskedLM", BERT | {"type_vocab_size": 3}),
+    "gpt2": ("GPT2LMHeadModel", GPT2),
+    "llama": (
+        "LlamaForCausalLM",
+        BERT | {"num_key_value_heads": 2, "head_dim": 6, "rope_theta": 50.0},
+    ),
+    "biased llama": (
+        "LlamaForCausalLM",
+        BERT | {"attention_bias": True, "tie_word_embeddings": True},
+    ),
+}
+
+
+def save_random(name, folder, dtype=torch.float32, **options):
+    kind, config = getattr(transformers, CHECKPOINTS[name][0]), CHECKPOINTS[name][1]
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**config)).eval()
+    for key, tensor in model.state_dict().items():
+        if name != "marian" or "embed_positions" not in key:
+            tensor.copy_(torch.randn_like(tensor) * 0.3 + ("norm" in key.lower() or "ln_" in key))
+    model.to(dtype).save_pretrained(folder, **options)
+    return model.float()
+
+
+def save_marian_tokenizer(folder, pairs):
+    """As Opus-MT's: two SentencePiece files, and one numbering that lacks a rare piece."""
+    pieces = {"</s>": None, "<unk>": None, ">>de<<": None}
+    for side, texts in zip(("source", "target"), zip(*pairs, strict=True), strict=True):
+        tokenizer = own_tokenizer(texts, vocab_size=50)
+        tokenizer.save(folder / f"{side}.spm")
+        pieces |= dict.fromkeys(tokenizer.pieces(range(3, 50)))
+    kept = [piece for piece in pieces if piece != "g"][:63]
+    assert len(kept) == 63
+    (folder / "vocab.json").write_text(json.dumps({p: n for n, p in enumerate([*kept, "<pad>"])}))
+    files = (str(folder / name) for name in ("source.spm", "target.spm", "vocab.json"))
+    return transformers.MarianTokenizer(*files)
+
+
+@torch.no_grad()
+def assert_same_model(ours, theirs, ids, real, tolerance=1e-3):
+    """Outputs on a padded batch, and greedy tokens."""
+    tensors = {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(real * 1)}
+    inputs, greedy = {"token_ids": ids, "padding_mask": real}, {"num_beams": 1, "max_new_tokens": 6}
+    plain = {
+        "do_sample": False,
+        "no_repeat_ngram_size": 0,
+        "forced_bos_token_id": None,
+        "forced_eos_token_id": None,
+    }
+    if isinstance(ours, kt.EncoderModel):
+        found = ours(inputs | {"segment_ids": ids % 2})
+        expected = theirs.base_model(**tensors, token_type_ids=torch.tensor(ids % 2))[0]
+    elif isinstance(ours, kt.LanguageModel):
+        found, expected = ours(inputs), theirs(**tensors).logits
+        generated = numpy(ours.generate(ids, real, **greedy))
+        for row, prompt, length in zip(generated, ids, real.sum(1), strict=True):
+            new = theirs.generate(torch.tensor(prompt[None, :length]), **greedy, **plain)[
+                0, length:
+            ]
+            assert row[: len(new)].tolist() == new.tolist()
+    else:
+        late = np.column_stack([np.full(len(ids), ours.start_token_id), ids[:, :-1]])
+        found = ours(
+            {"encoder_token_ids": ids, "encoder_padding_mask": real, "decoder_token_ids": late}
+        )
+        expected = theirs(**tensors, decoder_input_ids=torch.tensor(late)).logits
+        new = theirs.generate(
+            **tensors, **greedy, **plain, min_new_tokens=1, suppress_tokens=[ours.pad_token_id]
+        )[:, 1:]
+        generated = numpy(ours.generate(ids, encoder_padding_mask=real, **greedy))
+        assert generated[:, : new.shape[1]].tolist() == new.tolist()
+    assert_close(numpy(found)[real], expected.numpy()[real], tolerance)

@@ -1,0 +1,157 @@
+"""The formats that translators keep, and tables that were once misread."""
+
+import gzip
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import keras_transformer as kt
+
+PAIRS = [("A dog & <cat>.", "Ein Hund größer."), ("Go now!", "Geh jetzt!")]
+RECORDS = [{"en": a, "de": b} for a, b in PAIRS]
+ESCAPED = [(a.replace("&", "&amp;").replace("<", "&lt;"), b) for a, b in PAIRS]
+
+
+def tmx(units):
+    return f'<tmx version="1.4"><header srclang="en-US"/><body>{units}</body></tmx>'
+
+
+def unit(**texts):
+    variants = (
+        f'<tuv xml:lang="{code.replace("_", "-")}"><seg>{text}</seg></tuv>'
+        for code, text in texts.items()
+    )
+    return f"<tu>{''.join(variants)}</tu>"
+
+
+def rows(frame, pairs=PAIRS):
+    return "".join(frame.format(*pair, n=n) for n, pair in enumerate(pairs))
+
+
+THREE_LANGUAGES = tmx("".join(unit(fr="Oui", DE_de=b, en_US=a) for a, b in ESCAPED))
+XLIFF_1 = '<xliff version="1.2" xmlns="urn:oasis:names:tc:xliff:document:1.2"><file original="a"><body>{}</body></file></xliff>'  # noqa: E501
+XLIFF_2 = '<xliff version="2.0" xmlns="urn:oasis:names:tc:xliff:document:2.0" srcLang="en"><file id="f">{}</file></xliff>'  # noqa: E501
+BOTH = "<source>{}</source><target>{}</target>"
+PO_HEAD = 'msgid ""\nmsgstr "Content-Type: text/plain; charset=UTF-8\\n"\n\n'
+FILES = {
+    "memory.tmx": (tmx("".join(unit(de_DE=b, en_US=a) for a, b in ESCAPED)), {}),
+    "three.tmx": (THREE_LANGUAGES, {"columns": ("en", "de")}),
+    "old.xlf": (XLIFF_1.format(rows(f'<trans-unit id="{{n}}">{BOTH}</trans-unit>', ESCAPED)), {}),
+    "new.xliff": (
+        XLIFF_2.format(rows(f'<unit id="{{n}}"><segment>{BOTH}</segment></unit>', ESCAPED)),
+        {},
+    ),
+    "de.po": (
+        PO_HEAD + rows('msgid "{}"\nmsgstr "{}"\n\n') + '#~ msgid "Old"\n#~ msgstr "Alt"\n',
+        {},
+    ),
+    "turned.po": (PO_HEAD + rows('msgid "{1}"\nmsgstr "{0}"\n\n'), {"columns": (2, 1)}),
+    "array.json": (json.dumps(RECORDS), {}),
+    "indented.json": (json.dumps(PAIRS, indent=2), {}),
+    "wrapped.json": (json.dumps({"version": 1, "data": RECORDS}), {}),
+    "columns.json": (
+        json.dumps(
+            {"en": dict(enumerate(a for a, _ in PAIRS)), "de": dict(enumerate(b for _, b in PAIRS))}
+        ),
+        {},
+    ),
+    "swapped.jsonl": (json.dumps(RECORDS[0]) + "\n" + json.dumps(RECORDS[1], sort_keys=True), {}),
+    "titled.csv": ("My corpus\n\nen,de\n" + rows("{},{}\n"), {"columns": ("en", "de")}),
+    "padded title.csv": ("My corpus;\nEnglisch;Deutsch\n" + rows("{};{}\n"), {"header": True}),
+    "pipes.txt": (rows("{}|{}\n"), {"delimiter": "|"}),
+    "tatoeba.tsv": (rows("12{n}\t{0}\t77\t{1}\n"), {"columns": (2, 4)}),
+}
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("name", FILES)
+def test_each_gives_the_pairs(name, zipped, tmp_path):
+    (text, options), path = FILES[name], tmp_path / (name + ".gz" * zipped)
+    path.write_bytes((gzip.compress if zipped else bytes)(text.encode()))
+    assert list(kt.Corpus.from_table(path, **options)) == PAIRS
+
+
+def test_parquet_is_read_flat_or_nested(tmp_path):
+    path = tmp_path / "hub.parquet"
+    for records, options in (
+        (RECORDS, {}),
+        ([{"id": 1, "translation": r} for r in RECORDS], {"columns": ("en", "de")}),
+    ):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+        assert list(kt.Corpus.from_table(path, **options)) == PAIRS
+
+
+def test_gettext_plurals_count_and_fuzzy_entries_do_not(tmp_path):
+    plural = 'msgid "a dog"\nmsgid_plural "dogs"\nmsgstr[0] "ein Hund"\nmsgstr[1] "Hunde"\n\n'
+    (tmp_path / "de.po").write_text(PO_HEAD + plural + '#, fuzzy\nmsgid "cat"\nmsgstr "Hut"\n')
+    assert list(kt.Corpus.from_table(tmp_path / "de.po")) == [
+        ("a dog", "ein Hund"),
+        ("dogs", "Hunde"),
+        ("cat", ""),
+    ]
+
+
+def test_tmx_streams(tmp_path):
+    (tmp_path / "cut.tmx").write_text(tmx(unit(en="a", de="b") * 20_000)[:-20])
+    pairs = iter(kt.Corpus.from_table(tmp_path / "cut.tmx", ("en", "de")))
+    assert next(pairs) == ("a", "b")  # Long before the damage is met
+    with pytest.raises(kt.InputError, match="damaged"):
+        list(pairs)
+
+
+def test_a_huge_cell_is_just_a_long_pair(tmp_path):
+    (tmp_path / "a.csv").write_text(f'"{"x " * 70_000}",y\nA,B\n')
+    assert [len(source) for source, _ in kt.Corpus.from_table(tmp_path / "a.csv")] == [140_000, 1]
+
+
+def test_an_endless_line_is_refused_before_it_fills_the_memory(tmp_path):
+    (tmp_path / "a.tsv.gz").write_bytes(gzip.compress(b"a" * 2**24) * 128)
+    tracemalloc.start()
+    with pytest.raises(kt.InputError, match="line 1 is over 16,777,216 characters"):
+        list(kt.Corpus.from_table(tmp_path / "a.tsv.gz"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**27
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("pandas.csv", ",en,de\n0,A dog.,Ein Hund.\n", "numbers or ids.*`columns`"),
+        ("tatoeba.tsv", "1276\tA dog.\t77\tEin Hund.\n", "numbers or ids.*`columns`"),
+        ("id.jsonl", '{"id": "x", "en": "A", "de": "B"}\n', "numbers or ids.*`columns`"),
+        ("quotes.tsv", '"Come here\t„Komm her\nand sit down."\tund setz dich.“\n', "`quoted="),
+        ("names.csv", "Englisch,Deutsch\nA dog.,Ein Hund.\n", "column names"),
+        ("roles.csv", "source_text,targetText\nA dog.,Ein Hund.\n", "column names"),
+        ("title.csv", "My corpus,\nen,de\nA dog.,Ein Hund.\n", "column names"),
+        ("title.tsv", "My corpus\nA dog.\tEin Hund.\n", "title"),
+        ("mac.tsv", "A\tB\rC\tD\r\n", "CR alone"),
+        ("zipped.tsv", gzip.compress(b"A\tB\n"), r"gzip. Add \.gz"),
+        ("three.tmx", THREE_LANGUAGES, "languages.*`columns`"),
+        ("deep.jsonl", "[" * 1000 + "]" * 1000, "too deep"),
+        ("number.jsonl", '{"en": ' + "9" * 5000 + "}", "too long"),
+        ("wide.csv", "en,de" + ",name" * 50_000 + "\n", "column names"),
+        *((f"junk.{kind}", "<junk", "damaged") for kind in ("parquet", "tmx", "xlf", "po")),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_what_is_ambiguous_or_damaged_gets_a_short_message(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(kt.InputError, match=message) as error:
+        list(kt.Corpus.from_table(tmp_path / name))
+    assert len(str(error.value)) < 600
+
+
+def test_numbers_and_single_words_may_be_text(tmp_path):
+    for text, options in (
+        ("42\tforty-two", {}),
+        ("dog\tHund", {}),
+        ("42\tforty-two\tnote", {"columns": (1, 2)}),
+    ):
+        (tmp_path / "a.tsv").write_text(text)
+        assert list(kt.Corpus.from_table(tmp_path / "a.tsv", **options)) == [
+            tuple(text.split("\t")[:2])
+        ]

@@ -1,0 +1,63 @@
+"""Each family against Transformers, on published checkpoints, which these tests download."""
+
+import runpy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from checkpoints import assert_same_model
+from helpers import ROOT, assert_close
+
+import keras_transformer as kt
+
+pytestmark = [pytest.mark.slow, pytest.mark.downloads]
+TEXTS = [
+    "translate English to German: The house is wonderful, and we are glad to live in it.",
+    "A dog runs.",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
+        ("google/flan-t5-small", "AutoModelForSeq2SeqLM"),
+        ("facebook/bart-base", "AutoModelForSeq2SeqLM"),
+        ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
+        ("distilbert/distilgpt2", "AutoModelForCausalLM"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
+    ],
+)
+def test_outputs_and_greedy_tokens_are_those_of_transformers(name, kind):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(TEXTS, padding=True, return_tensors="np")
+    theirs = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).eval()
+    assert_same_model(
+        kt.from_pretrained(name), theirs, batch["input_ids"], batch["attention_mask"] > 0
+    )
+
+
+def test_t5_translates_everyday_text():
+    translator = kt.Translator.from_pretrained(
+        "google-t5/t5-small", prefix="translate English to German: "
+    )
+    theirs = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    assert [[*row, 1] for row in translator.tokenizer.encode(TEXTS)] == theirs(TEXTS).input_ids
+    assert translator.translate(["The house is wonderful."]) == ["Das Haus ist wunderbar."]
+    assert translator.origin["license"] == "apache-2.0"
+
+
+def test_the_vision_transformer_of_the_example_has_the_same_logits():
+    name, images = (
+        "google/vit-base-patch16-224",
+        np.random.default_rng(0).uniform(-1, 1, (1, 224, 224, 3)),
+    )
+    ours = runpy.run_path(ROOT / "examples/vit.py")["pretrained_vit"](name)
+    theirs = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
+    assert_close(
+        ours(images),
+        theirs(torch.tensor(images).float().permute(0, 3, 1, 2)).logits.detach().numpy(),
+        1e-3,
+    )

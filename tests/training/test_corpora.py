@@ -1,0 +1,140 @@
+"""Several corpora, what a run says of its text, and fine-tuning's safeguards."""
+
+import collections
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import ROOT, SMALL_RUN, assert_close, flags, own_tokenizer
+
+import keras_transformer as kt
+from keras_transformer import cli
+from keras_transformer.data.batches import TokenBatches
+from keras_transformer.data.encoded_pairs import EncodedPairs
+from keras_transformer.data.mixture import Mixture
+from keras_transformer.training.corpus_report import sample_of, text_handling
+
+
+def table(path, pairs):
+    path.write_text("".join(f"{a}\t{b}\n" for a, b in pairs), "utf-8")
+    return path
+
+
+def test_a_weight_is_how_often_a_pair_comes_in_an_epoch(pairs, tokenizer):
+    parts = [EncodedPairs.in_memory(each, tokenizer, 99) for each in (pairs[:10], pairs[10:14])]
+    batches = TokenBatches(Mixture(parts, (0.5, 1.25)), 60, seed=0)
+    targets = (y for _, y in batches.between(0, batches.steps_per_epoch))
+    counts = collections.Counter(text for y in targets for text in tokenizer.decode(y))
+    assert [counts[target] for _, target in pairs[:14]] == [1] * 10 + [3, 2, 3, 2]
+
+
+def test_two_corpora_with_reserved_tokens_are_reported_and_resume_exactly(pairs, tmp_path, capsys):
+    first = [(f"<2de> {a}", b) for a, b in pairs[:300]]
+    second = [(f"<2en> {b}", a) for a, b in pairs[:50]] + [("Okay.", "Okay.")] * 3
+    tables = [table(tmp_path / f"{n}.tsv", each) for n, each in enumerate((first, second))]
+    options = SMALL_RUN | {"valid_table": table(tmp_path / "valid.tsv", [first[0], pairs[400]])}
+    lists = [
+        "--table",
+        *map(str, tables),
+        "--weights",
+        "1",
+        "2",
+        "--reserved-tokens",
+        "<2de>",
+        "<2en>",
+    ]
+    for name, steps in (("broken", 2), ("broken", 4), ("whole", 4)):
+        assert (
+            cli.main(
+                ["train", *lists, *flags(options | {"output": tmp_path / name, "steps": steps})]
+            )
+            == 0
+        )
+    printed = capsys.readouterr()
+    assert f"{first[0][0]!r}  ->  {first[0][1]!r}" in printed.out
+    assert "2 duplicates, 3 untranslated pairs and 1 of the 2 validation lines" in printed.out
+    assert "will split lines into sentences, and will protect" in printed.out
+    assert "inside its warm-up of 40 steps" in printed.err and "Lower --warmup-steps" in printed.err
+    assert_close(
+        *(
+            dict(np.load(tmp_path / n / "checkpoints/step-00000004.npz"))
+            for n in ("broken", "whole")
+        ),
+        0,
+    )
+
+    translator = kt.Translator.load(tmp_path / "whole")
+    assert "<2en>" in translator.tokenizer.pieces(translator.tokenizer.encode(["<2en> zwei"])[0])
+    whole, *halves = translator.translate(
+        ["<2en> Zwei Hunde. Drei Katzen.", "<2en> Zwei Hunde.", "<2en> Drei Katzen."]
+    )
+    assert whole == " ".join(halves)
+
+
+@pytest.mark.parametrize(
+    ("pair", "expected"),
+    [
+        (("I have 2 dogs. Hi {name}.", "Ich habe 2 Hunde. Hallo {name}."), (True, True)),
+        (("Dogs run. Cats sleep. Both eat.", "Animals live."), (False, True)),
+        (("42", "forty-two"), (True, False)),
+        (("I have 2 dogs.", "I have two dogs."), (True, False)),
+        (("May 13, 2020", "2020-05-13"), (True, False)),
+    ],
+    ids=["translation", "summary", "number", "spelled out", "date"],
+)
+def test_splitting_and_protection_are_on_only_where_the_corpus_bears_them_out(
+    pair, expected, tokenizer
+):
+    sample = sample_of([EncodedPairs.in_memory([pair] * 9, tokenizer, 99)])
+    assert tuple(text_handling(sample, tokenizer, "", "en").values()) == expected
+
+
+def test_fine_tuning_never_ends_worse_than_it_began(trained, translator, corpus, tmp_path, capsys):
+    nonsense = table(tmp_path / "new.tsv", [("I have seen two dogs.", "שלום עולם שלום")])
+    validation = {name: corpus[name] for name in ("valid_source", "valid_target")}
+    options = {"steps": 4, "warmup_steps": 0, "learning_rate": 0.1, "tensorboard": False}
+    config = kt.TrainingConfig(
+        output=tmp_path / "run", init_from=trained, table=nonsense, **validation, **options
+    )
+    with pytest.warns(UserWarning, match="of the target text is unknown to the tokenizer"):
+        tuned = kt.train(config)
+    assert "is step 0." in capsys.readouterr().out
+    assert_close(tuned.model.get_weights(), translator.model.get_weights(), 0)
+    shutil.rmtree(tmp_path / "run/checkpoints")  # As after a kill before the first checkpoint
+    record = json.loads((tmp_path / "run/training.json").read_text())
+    record["validations"] = {"step 0": record["validations"]["step 0"]}
+    (tmp_path / "run/training.json").write_text(json.dumps(record))
+    assert_close(kt.train(config).model.get_weights(), translator.model.get_weights(), 0)
+
+
+def test_a_fine_tuning_run_of_format_1_resumes_by_its_own_recipe(tmp_path):
+    stored = ROOT / "tests/fixtures/fine-tuning-v1"
+    folder = shutil.copytree(stored, tmp_path / "run")
+    (folder / "checkpoints/step-00000004.npz").unlink()
+    parent, pairs = stored.with_name("training-v1"), stored.with_name("pairs.tsv")
+    options = {"steps": 4, "checkpoint_every": 2, "warmup_steps": 1, "tensorboard": False}
+    resumed = kt.train(kt.TrainingConfig(output=folder, init_from=parent, table=pairs, **options))
+    sides = list(zip(*kt.Corpus.from_table(pairs), strict=True))
+    assert resumed.score(*sides) == pytest.approx(
+        kt.Translator.load(stored).score(*sides), abs=1e-3
+    )
+    assert not (resumed.split_sentences or resumed.protect)
+
+
+def test_a_sentencepiece_model_with_its_default_ids_learns(pairs, corpus, tmp_path):
+    own_tokenizer([text for pair in pairs for text in pair], vocab_size=90).save(
+        tmp_path / "own.model"
+    )
+    options = SMALL_RUN | {
+        "vocabulary_size": None,
+        "steps": 150,
+        "learning_rate": 0.02,
+        "dropout": 0.0,
+    }
+    translator = kt.train(
+        kt.TrainingConfig(
+            output=tmp_path / "run", tokenizer=tmp_path / "own.model", **corpus, **options
+        )
+    )
+    assert translator.translate(["I have seen two dogs."])[0].startswith("Ich habe")

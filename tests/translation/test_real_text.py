@@ -1,0 +1,210 @@
+"""Paragraphs, protected spans and odd characters, in Python and in both exports."""
+
+import sys
+import warnings
+
+import pytest
+import sacrebleu
+from helpers import COMMAND, ROOT, needs_tensorflow, run, small_model
+from real_text import CAPTIONS, has_every_span, lines_with_spans
+
+import keras_transformer as kt
+from keras_transformer.translation.evaluation import prescribed_tokenizer
+from keras_transformer_runtime.ctranslate2_translator import CTranslate2Translator
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The SavedModel does not", "ignore:CTranslate2 alone"
+)
+DOG, HUND = "A dog runs on the beach.", "Ein Hund rennt am Strand."
+
+
+@pytest.fixture(scope="module")
+def included():
+    return kt.Translator.load(ROOT / "saved_models/multi30k_en_de")
+
+
+@pytest.fixture(scope="module")
+def engine_folder(included, tmp_path_factory):
+    return kt.export_ctranslate2(included, tmp_path_factory.mktemp("engine"))
+
+
+@pytest.fixture(
+    scope="module",
+    params=["python", pytest.param("saved model", marks=needs_tensorflow), "ctranslate2"],
+)
+def translate(request, included, tmp_path_factory):
+    if request.param == "python":
+        return included.translate
+    if request.param == "ctranslate2":
+        return CTranslate2Translator(request.getfixturevalue("engine_folder")).translate
+    import tensorflow as tf
+
+    loaded = tf.saved_model.load(kt.export_saved_model(included, tmp_path_factory.mktemp("served")))
+    return lambda texts: [text.decode() for text in loaded.serve(texts)["translation"].numpy()]
+
+
+def test_sentences_are_translated_apart_and_joined_as_they_were(translate):
+    a, b, c = translate(CAPTIONS[:3])
+    frames = ["{} {} {}", "\t  {}  {}\t{} ", "<p>{}</p><p>{}<br>{}</p> 🐕"]
+    assert translate([frame.format(*CAPTIONS[:3]) for frame in frames]) == [
+        f.format(a, b, c) for f in frames
+    ]
+
+
+def test_the_limit_applies_to_a_sentence(translate):
+    assert translate([f"{DOG} " * 200]) == [f"{HUND} " * 200]
+
+
+def test_a_line_without_letters_is_copied(translate):
+    lines = [
+        "42",
+        "---",
+        "-",
+        "\u200b",
+        " 3.5 %",
+        "{name}",
+        "https://example.org/x",
+        "<hr/> 🐕",
+        "",
+    ]
+    assert translate(lines) == lines
+
+
+def test_invisible_characters_and_capitals_do_not_disturb(translate):
+    lines = [
+        "\u200e" + DOG,
+        DOG.replace("beach", "be\xadach"),
+        DOG.replace("dog", "d\u200dog"),
+        DOG.title(),
+    ]
+    assert translate([*lines, DOG.upper()]) == [HUND] * 4 + [HUND.upper()]
+
+
+def test_spans_come_back_in_their_place(translate):
+    expected = {
+        "A dog runs with {name} in the park.": "Ein Hund rennt mit {name} im Park.",
+        "A man wears a shirt with the number 4721.": "Ein Mann trägt ein Hemd mit der Nummer 4721.",
+        "A <b>dog</b> runs on the beach. 🐕": "Ein <b>Hund</b> rennt am Strand. 🐕",
+    }
+    assert translate(list(expected)) == list(expected.values())
+
+
+def test_every_span_comes_back_once_and_tags_stay_nested(translate):
+    lines, spans = zip(*lines_with_spans(60), strict=True)
+    found = zip(translate(list(lines)), lines, spans, strict=True)
+    assert not [each for each in found if not has_every_span(*each)]
+
+
+def test_so_it_is_with_a_model_that_has_learned_nothing(tokenizer):
+    translator = kt.Translator(
+        small_model(400), tokenizer, protect=True, split_sentences=True, max_new_tokens=9
+    )
+    lines, spans = zip(*lines_with_spans(40), strict=True)
+    lines, spans = (
+        [*lines, "a " + " ".join(f"{{{n}}}" for n in range(30))],
+        [*spans, [f"{{{n}}}" for n in range(30)]],
+    )
+    found = zip(translator.translate(lines), lines, spans, strict=True)
+    assert not [each for each in found if not has_every_span(*each)]
+
+
+def test_a_tag_follows_its_word_to_another_place(included):
+    (text,) = included.translate(["A man is <b>reading</b> a newspaper in the <i>park</i>."])
+    assert "<b>liest</b>" in text and "<i>Park</i>" in text
+
+
+def test_joiners_that_carry_meaning_reach_the_model(included):
+    text = "می\u200cخواهم"
+    assert included.attention(text, "a").source_pieces[:-1] == included.tokenizer.pieces(
+        included.tokenizer.encode([text])[0]
+    )
+
+
+def test_a_glossary_and_a_users_pattern_fix_their_text(included, tmp_path):
+    (tmp_path / "terms.tsv").write_bytes(
+        "\ufeffdog\tVierbeiner\r\n\r\nhot dog\tHotdog\r\n".encode()
+    )
+    lines = [
+        "A dog runs on the beach.",
+        "Dog",
+        "A man eats a hot dog.",
+        "Two dogs run with #AB-x in the park.",
+    ]
+    found = included.translate(lines, glossary=tmp_path / "terms.tsv", protect_patterns=[r"#\S+"])
+    assert found[:2] == ["Ein Vierbeiner rennt am Strand.", "Vierbeiner"]
+    assert "Hotdog" in found[2] and found[3].startswith("Zwei Hunde") and "#AB-x" in found[3]
+    (tmp_path / "terms.tsv").write_text("dog Hund\n")
+    with pytest.raises(kt.InputError, match="terms.tsv, line 1"):
+        included.translate(lines, glossary=tmp_path / "terms.tsv")
+
+
+def test_a_bare_translator_and_a_folder_of_format_1_leave_a_line_whole(included):
+    stored = kt.Translator.load(ROOT / "tests/fixtures/training-v1")
+    bare = kt.Translator(included.model, included.tokenizer)
+    assert not (stored.split_sentences or stored.protect)
+    assert bare.translate([" ".join(CAPTIONS[:3])])[0].count(".") < 3
+    assert bare.translate(["42"]) != ["42"] == bare.translate(["42"], protect=True)
+
+
+def test_n_best_texts_differ_also_for_a_paragraph(included):
+    for found in included.translate_n_best([*CAPTIONS, " ".join(CAPTIONS[:2])], 5):
+        scores = [score for _, score in found]
+        assert len({text for text, _ in found}) == len(found) > 3 and scores == sorted(scores)[::-1]
+
+
+def test_an_unknown_script_gets_one_warning(included):
+    translator = kt.Translator(included.model, included.tokenizer, max_new_tokens=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for texts in (["A café in Zürich."], ["כלב רץ על החוף"] * 2, ["שלום עולם"]):
+            translator.translate(texts)
+    assert ["כלב" in str(each.message) for each in caught if "script" in str(each.message)] == [
+        True
+    ]
+
+
+def test_chinese_is_scored_with_sacrebleus_chinese_tokeniser(included, monkeypatch):
+    references, texts = (
+        ["一只狗在海滩上跑。", "两个孩子在堆沙堡。"],
+        ["一只狗在海滩上走。", "两个孩子在堆沙堡。"],
+    )
+    monkeypatch.setattr(included, "translate", lambda *_, **__: texts)
+    for given, used in ((None, "zh"), ("char", "char")):
+        result = included.evaluate(CAPTIONS[:2], references, bleu_tokenizer=given)
+        assert result.bleu == sacrebleu.corpus_bleu(texts, [references], tokenize=used).score > 50
+        assert f"tok:{used}" in result.signature
+    assert prescribed_tokenizer(["Ein Hund in 北京 rennt."]) == "13a"
+
+
+def test_an_export_keeps_to_the_limit_and_the_suppressed_tokens(tokenizer, tmp_path):
+    model = small_model(400, use_output_bias=True)
+    favourites = [
+        tokenizer.pieces(range(400)).index(piece) for piece in ("<0x0A>", "<unk>", "▁dogs")
+    ]
+    model.output_bias.bias.assign(
+        [100.0 * (n in favourites) - 10 * (n == favourites[2]) for n in range(400)]
+    )
+    translator, texts = kt.Translator(model, tokenizer, num_beams=1), ["dogs", "dogs dogs dogs"]
+    engine = CTranslate2Translator(kt.export_ctranslate2(translator, tmp_path))
+    assert (
+        engine.translate(texts)
+        == translator.translate(texts)
+        == [" ".join(["dogs"] * n) for n in (51, 53)]
+    )
+
+
+def test_the_command_runs_an_export_and_its_help_without_keras(engine_folder):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:]]
+    translated = run([*command, "translate", engine_folder], input=f"{DOG} {DOG}\n")
+    assert translated.stdout == f"{HUND} {HUND}\n"
+    for result in (translated, run([*command, "train", "--help"])):
+        assert " keras\n" not in result.stderr and " tensorflow\n" not in result.stderr
+
+
+@needs_tensorflow
+def test_the_export_says_what_it_cannot_carry(included, tmp_path, monkeypatch):
+    from keras_transformer.export import serving_graph
+
+    monkeypatch.setattr(serving_graph, "write_saved_model", lambda *_: None)
+    with pytest.warns(UserWarning, match="does not carry the `glossary`"):
+        kt.export_saved_model(included, tmp_path, glossary={"dog": "Hund"})

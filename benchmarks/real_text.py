@@ -43,9 +43,7 @@ def main(
             kt.export_ctranslate2(translator, folder / "engine")
         ).translate,
     }
-    print(
-        "| | One to a line | Three to a line | Paragraphs equal to Python's | Lines with every span |"
-    )
+    print("| | One to a line | Three to a line | Equal to Python's | Lines with every span |")
     print("|---|---|---|---|---|")
     pythons = translator.translate(in_threes(sources))
     for name, translate in engines.items():
@@ -68,9 +66,8 @@ def main(
             texts[is_on] = translator.translate(sources, split_sentences=is_on, protect=is_on)
             seconds[is_on] = time.perf_counter() - began
         ratios.append(seconds[False] / seconds[True])
-    print(
-        f"\nPlain text: BLEU {bleu(texts[True], references)} with both on, and {bleu(texts[False], references)}"
-    )
+    on, off = (bleu(texts[is_on], references) for is_on in (True, False))
+    print(f"\nPlain text: BLEU {on} with both on, and {off}")
     print(f"with both off, at {statistics.median(ratios):.2f} times the speed.")
 
 

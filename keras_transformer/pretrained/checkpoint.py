@@ -1,7 +1,6 @@
 """The files of a Transformers checkpoint, in a folder or on the Hugging Face Hub."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from keras_transformer_runtime.errors import InputError
 from keras_transformer_runtime.files import PathLike
 
 _SMALL_FILES = ["*.json", "*.model", "*.spm", "README.md"]
+_VALUES_A_READ = 2**20
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -81,14 +81,18 @@ class Checkpoint:
 
     def read(self, name: str) -> np.ndarray:
         path, stored_name = self._files[name]
-        # Opened anew each time, or the mapped file would double the memory in use.
         with self._opened(path) as tensors:
-            if not re.fullmatch(
-                "F16|BF16|F32|F64", kind := tensors.get_slice(stored_name).get_dtype()
-            ):
-                raise InputError(f"{name} of {self.name} is {kind}. Import an unquantized model.")
-            array = tensors.get_tensor(stored_name)
-        return array.astype("float32", copy=False)
+            stored = tensors.get_slice(stored_name)
+            kind, array = stored.get_dtype(), np.empty(stored.get_shape(), "float32")
+        if kind not in ("F16", "BF16", "F32", "F64") or not array.ndim:
+            raise InputError(f"{name} of {self.name} is {kind}. Import an unquantized model.")
+        rows = _VALUES_A_READ * len(array) // max(array.size, 1) + 1
+        for start in range(0, len(array), rows):
+            # Opened anew each time, or the mapped file would double the memory in use.
+            with self._opened(path) as tensors:
+                stop = min(start + rows, len(array))
+                array[start:stop] = tensors.get_slice(stored_name)[start:stop]
+        return array
 
     def _opened(self, path: Path) -> Any:
         import safetensors

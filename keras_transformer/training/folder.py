@@ -49,6 +49,8 @@ class TrainingFolder:
         except filelock.Timeout:
             raise InputError(f"Another run is already training in {self.path}.") from None
         try:
+            for draft in self.path.glob(f"{DRAFT_PREFIX}*/"):  # Left by a killed run
+                shutil.rmtree(draft, ignore_errors=True)
             if not (self.path / _RECORD_FILE).exists():
                 self.save_record()
             yield

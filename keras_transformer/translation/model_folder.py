@@ -11,7 +11,7 @@ from keras_transformer.models.copies import portable
 from keras_transformer.models.transformer import Transformer
 from keras_transformer_runtime.ctranslate2_translator import is_export
 from keras_transformer_runtime.errors import InputError
-from keras_transformer_runtime.files import replacing_file
+from keras_transformer_runtime.files import draft_folder, replacing_file
 from keras_transformer_runtime.options import group_of
 from keras_transformer_runtime.search_options import SearchOptions
 from keras_transformer_runtime.settings import (
@@ -42,10 +42,16 @@ def settings_of(translator: Any, **changes: Any) -> Settings:
 def write_model_folder(
     folder: Path, model: Transformer, tokenizer: Tokenizer, settings: Settings
 ) -> None:
-    with replacing_file(folder / MODEL_FILE) as draft:
-        portable(model).save(draft)
-        with zipfile.ZipFile(draft, "a") as archive:  # It ties the weights to their tokenizer.
-            archive.comment = settings.checksums[TOKENIZER_FILE].encode()
+    with (
+        draft_folder(folder) as parts,
+        replacing_file(folder / MODEL_FILE) as draft,
+        zipfile.ZipFile(draft, "w") as archive,
+    ):
+        # Keras would zip in memory, which takes as much again as the weights.
+        keras.saving.save_model(portable(model), parts.absolute(), zipped=False)
+        for part in sorted(parts.iterdir()):
+            archive.write(part, part.name)
+        archive.comment = settings.checksums[TOKENIZER_FILE].encode()  # Ties the two together
     write_tokenizer(folder, tokenizer)
     write_settings(folder, settings)  # Last: it marks a complete model.
 

@@ -23,7 +23,7 @@ def test_the_tests_of_layers_models_and_search_pass_on(backend):
         "models/test_descendants.py",
         "models/test_keras_features.py",
     ]
-    files += ["decoding/test_rules.py", "layers/test_masks.py"]
+    files += ["decoding/test_rules.py", "layers/test_masks.py", "layers/test_attention_methods.py"]
     paths = [ROOT / "tests" / file for file in files]
     result = run(
         [sys.executable, "-m", "pytest", "-q", *paths], environment={"KERAS_BACKEND": backend}

@@ -1,6 +1,7 @@
 """What is public stays public. `surface.txt` has a line for each name, argument and flag."""
 
 import contextlib
+import functools
 import inspect
 import io
 import re
@@ -38,15 +39,17 @@ def members(name, value):
         return
     if not issubclass(value, Exception) and value is not kt.Corpus:  # It has `from_` methods.
         yield from arguments(name, value)
+    if kt.attention.AttentionMethod in value.__mro__[1:]:  # Their members are their base's.
+        return
     ours = [base for base in value.__mro__ if base.__module__.startswith("keras_transformer")]
     theirs = {member for base in value.__mro__ if base not in ours for member in vars(base)}
     theirs -= {"call", "compile"}
     for member in {member for base in ours for member in vars(base)} - theirs:
         found = getattr(value, member)
-        if inspect.isroutine(found) and not member.startswith("_"):
-            yield from members(f"{name}.{member}", found)
-        elif isinstance(found, property) and not member.startswith("_"):
+        if isinstance(found, property | functools.cached_property) and not member.startswith("_"):
             yield f"{name}.{member}"
+        elif inspect.isroutine(found) and not member.startswith("_"):
+            yield from members(f"{name}.{member}", found)
 
 
 def flags(command):

@@ -37,8 +37,9 @@ def load() -> tuple[np.ndarray, np.ndarray]:
 
 
 def hide_words(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The input, then the words after the class token, and which of those are hidden."""
     hidden = (np.random.random(tokens.shape) < 0.2) & (tokens > CLASS)
-    return np.where(hidden, MASK, tokens), tokens, hidden.astype("float32")
+    return np.where(hidden, MASK, tokens), tokens[:, 1:], hidden[:, 1:].astype("float32")
 
 
 def main(steps: int = 700) -> tuple[float, float]:
@@ -53,7 +54,7 @@ def main(steps: int = 700) -> tuple[float, float]:
     states = encoder(inputs)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
-    guesser = keras.Model(inputs, encoder.token_embedding(states, reverse=True))
+    guesser = keras.Model(inputs, encoder.token_embedding(states[:, 1:], reverse=True))
     guesser.compile(
         keras.optimizers.Adam(kt.TransformerSchedule(WIDTH, 100, peak_learning_rate=0.006)), loss
     )

@@ -49,8 +49,9 @@ def xliff_pairs(path: Path, columns: Pair) -> Iterator[Pair]:
 
 def po_pairs(path: Path, columns: Pair) -> Iterator[Pair]:
     """A fuzzy entry counts as untranslated. One with plurals gives its first two forms."""
+    lines = _whole(path).splitlines()  # The parser would take the first line's end for all.
     try:
-        units = pypo.pofile(io.BytesIO(_whole(path))).units
+        units = pypo.pofile(io.BytesIO(b"\n".join([*lines, b""]))).units
     except (ValueError, LookupError, AttributeError) as error:
         raise InputError(f"{path} is damaged or is no gettext file: {error!s:.200}") from None
     for unit in (unit for unit in units if unit.istranslatable()):

@@ -9,13 +9,12 @@ import numpy as np
 from keras_transformer_runtime.errors import InputError
 from keras_transformer_runtime.files import PathLike
 
-_SMALL_FILES = ["*.json", "*.model", "*.spm", "README.md"]
 _VALUES_A_READ = 2**20
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Checkpoint:
-    """Weights are fetched only by `open_weights`, so that a refused config costs no download."""
+    """A file is fetched when it is first needed, so a refused config costs no weights."""
 
     def __init__(self, name_or_folder: PathLike) -> None:
         try:
@@ -25,11 +24,10 @@ class Checkpoint:
             raise InputError(
                 f'Importing a model needs {error.name}: pip install ".[pretrained]" in a checkout.'
             ) from None
-        self.name, self.revision = str(name_or_folder), None
-        self.folder = Path(name_or_folder)
-        if not self.folder.is_dir():
-            self.folder = self._download(_SMALL_FILES)
-            self.revision = self.folder.name
+        self.name = str(name_or_folder)
+        self.revision: str | None = None
+        if not Path(self.name).is_dir():  # All further files then come from one commit.
+            self.revision = self.file("config.json").parent.name
         self.config = self.read_json("config.json")
         self._files: dict[str, tuple[Path, str]] = {}  # By short name: file, and name in it
 
@@ -40,9 +38,9 @@ class Checkpoint:
             raise InputError(f"{name} of {self.name} is damaged: {error!s:.200}.") from None
 
     def file(self, name: str) -> Path:
-        if not (self.folder / name).is_file():
-            raise InputError(f"{self.name} has no {name}.")
-        return self.folder / name
+        if path := self._first_of(name):
+            return path
+        raise InputError(f"{self.name} has no {name}.")
 
     def origin(self) -> dict[str, Any]:
         """Where the model is from, and the licence that its card states."""
@@ -50,7 +48,7 @@ class Checkpoint:
         from huggingface_hub import metadata_load
 
         try:
-            card = metadata_load(self.folder / "README.md") or {}
+            card = metadata_load(self.file("README.md")) or {}
         except (OSError, ValueError, yaml.YAMLError):
             card = {}
         return {
@@ -61,17 +59,15 @@ class Checkpoint:
 
     def open_weights(self, prefix: str) -> set[str]:
         """The names of all tensors, without the prefix that a model with a head gives them."""
-        shards = [_WEIGHTS]
-        if (self.folder / _INDEX).is_file():
-            shards = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
-        if self.revision:
-            self._download(shards)
-        if not any((self.folder / shard).is_file() for shard in shards):
+        if not (found := self._first_of(_WEIGHTS, _INDEX)):
             raise InputError(
                 f"{self.name} has no weights in safetensors. Pickled ones, such as "
                 "pytorch_model.bin, can run code and are never opened: convert them with "
                 "Transformers' save_pretrained, and import that folder."
             )
+        shards = [_WEIGHTS]
+        if found.name == _INDEX:
+            shards = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
         for path in map(self.file, shards):
             with self._opened(path) as tensors:
                 for name in tensors.keys():  # noqa: SIM118
@@ -102,18 +98,25 @@ class Checkpoint:
         except safetensors.SafetensorError as error:
             raise InputError(f"{path.name} of {self.name} is damaged: {error}.") from None
 
-    def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import errors, snapshot_download
+    def _first_of(self, *names: str) -> Path | None:
+        """The first of these files that the checkpoint has."""
+        from huggingface_hub import errors, hf_hub_download
 
-        try:
-            return Path(
-                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
-            )
-        except errors.GatedRepoError:
-            reason = "is gated. Accept its terms on its page, then log in with: hf auth login"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            reason = "is neither a folder nor a public model on the Hugging Face Hub."
-        except Exception as error:  # Each release of the library brings its HTTP client's own.
-            cause = str(error).strip().partition("\n")[0][:160]
-            reason = f"is no folder, and could not be downloaded. Check the network. ({cause})"
-        raise InputError(f"{self.name} {reason}")
+        if (folder := Path(self.name)).is_dir():
+            return next((folder / name for name in names if (folder / name).is_file()), None)
+        reason = None
+        for name in names:
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self.revision))
+            except errors.RemoteEntryNotFoundError:
+                continue
+            except errors.GatedRepoError:
+                reason = "is gated. Accept its terms on its page, then log in with: hf auth login"
+            except (errors.RepositoryNotFoundError, errors.HFValidationError):
+                reason = "is neither a folder nor a public model on the Hugging Face Hub."
+            except Exception as error:  # Each release of the library brings its HTTP client's own.
+                cause = str(error).strip().partition("\n")[0][:160]
+                reason = f"is no folder, and could not be downloaded. Check the network. ({cause})"
+        if reason:
+            raise InputError(f"{self.name} {reason}")
+        return None

@@ -26,8 +26,8 @@ def read_glossary(path: PathLike) -> dict[str, str]:
         cells = [cell for cell in cells if cell.strip()]
         if len(cells) not in (0, 2):
             raise InputError(
-                f"{path}, line {number}: a glossary needs a term and its translation, parted by "
-                f"{delimiter!r}, but this is {line!r:.80}."
+                f"{path}, line {number}: a glossary needs two columns, a term and its translation, "
+                f"parted by {delimiter!r}, but this is {line!r:.80}."
             )
         pairs += [(cells[0], cells[1])] if cells else []
     return checked_terms(pairs)

@@ -70,11 +70,8 @@ def test_the_cache_is_reused_until_its_input_changes_or_it_is_damaged(tokenizer,
     table = tmp_path / "pairs.tsv"
 
     def load():
-        pairs = EncodedPairs.cached(
-            kt.Corpus.from_table(table), tokenizer, 50, tmp_path / "cache", prune=True
-        )
-        (file,) = tmp_path.glob("cache/*/token_ids.bin")
-        return tokenizer.decode(pairs[0]), file
+        pairs = EncodedPairs.cached(kt.Corpus.from_table(table), tokenizer, 50, tmp_path / "cache")
+        return tokenizer.decode(pairs[0]), pairs.folder / "token_ids.bin"
 
     table.write_text("dogs\tHunde\n")
     _, file = load()

@@ -48,6 +48,10 @@ FILES = {
         PO_HEAD + rows('msgid "{}"\nmsgstr "{}"\n\n') + '#~ msgid "Old"\n#~ msgstr "Alt"\n',
         {},
     ),
+    "two systems.po": (
+        PO_HEAD.replace("\n", "\r\n") + rows('msgid "{0}"\nmsgstr "{1}"\n\n'),
+        {},
+    ),
     "turned.po": (PO_HEAD + rows('msgid "{1}"\nmsgstr "{0}"\n\n'), {"columns": (2, 1)}),
     "array.json": (json.dumps(RECORDS), {}),
     "indented.json": (json.dumps(PAIRS, indent=2), {}),

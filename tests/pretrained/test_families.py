@@ -99,10 +99,29 @@ def test_a_failed_download_is_one_line_and_leaves_nothing(
     def fail(*_, **__):
         raise error(huggingface_hub.errors)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
     assert cli.main(["import", "some/model", str(tmp_path / "model")]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not list(tmp_path.iterdir())
+
+
+def test_a_name_fetches_only_the_files_in_use_and_all_from_one_commit(tmp_path, monkeypatch):
+    save_random("bert", commit := tmp_path / "abc123")
+    fetched = []
+
+    def download(name, file, revision):
+        if not (commit / file).exists():
+            raise huggingface_hub.errors.RemoteEntryNotFoundError("404", response=REFUSAL)
+        fetched.append((file, revision))
+        return commit / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    kt.from_pretrained("some/model")
+    assert fetched[0] == ("config.json", None)
+    assert set(fetched[1:]) == {("config.json", "abc123"), ("model.safetensors", "abc123")}
+    (commit / "model.safetensors").unlink()
+    with pytest.raises(kt.InputError, match="no weights in safetensors"):
+        kt.from_pretrained("some/model")
 
 
 def test_a_task_head_is_left_out_with_a_warning(tmp_path):

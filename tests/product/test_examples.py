@@ -40,6 +40,12 @@ def test_example_beats_its_baseline(name):
     assert score > baseline * 1.03 and score > 0.4
 
 
+@pytest.mark.slow
+def test_dense_attention_finds_the_needle_that_a_window_cannot_see():
+    found = example("long_range")(names=("Dense", "Window"))
+    assert found["Dense"][0] > 0.95 and found["Window"][0] < 0.2
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_snippets_run_in_order(page, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

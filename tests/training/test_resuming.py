@@ -245,7 +245,7 @@ def test_ctrl_c_works_after_fit_has_failed(is_ours, tmp_path):
         model.compile()
     handler = signal.default_int_handler
     signal.signal(signal.SIGINT, handler)  # A background job starts with it ignored.
-    failure = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: 1 / 0)
+    failure = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.fit(x, y, callbacks=[kt.callbacks.Checkpoints(tmp_path), failure], verbose=0)
     assert (signal.getsignal(signal.SIGINT) == handler) == is_ours

@@ -71,14 +71,17 @@ def test_evaluate_gives_sacrebleu_and_unsmoothed_perplexity(translator, pairs):
 
 
 def test_the_limit_is_1024_tokens_far_beyond_the_training_length(translator):
-    at_limit = "dogs " * 1024
+    at_limit = " ".join(["dogs"] * 1024)
     assert len(translator.tokenizer.encode([at_limit])[0]) == translator.max_input_tokens == 1024
     assert translator.translate([at_limit], 1) == translator.translate(
-        [at_limit + "cats"], 1, truncate=True
+        [at_limit + " cats"], 1, truncate=True
     )
-    for text in (at_limit + "cats", "x" * 10**7):
+    for text in (at_limit + " cats", "x" * 10**5):
         with pytest.raises(kt.InputError, match="Line 2 .* 1024 tokens"):
             translator.translate(["dogs", text])
+    for splits, limit in ((True, "1048576 characters"), (False, "1024 tokens")):
+        with pytest.raises(kt.InputError, match=f"Line 2 .* {limit}"):
+            translator.translate(["dogs", "x" * 10**7], split_sentences=splits)
 
 
 @pytest.mark.parametrize("piece", ["<0x0A>", "▁", "</s>"])

@@ -50,7 +50,8 @@ class BlockSparse(AttentionMethod):
         outputs, _ = attend_in_tiles(query, key, value, context, tiling)
         if not (count := self.global_tokens):
             return outputs
-        first = context._replace(query_positions=context.query_positions[:, :count])
+        positions: Tensor = context.query_positions
+        first = context._replace(query_positions=positions[:, :count])
         return ops.concatenate(
             [Dense().attend(query[:, :, :count], key, value, first), outputs[:, :, count:]], 2
         )

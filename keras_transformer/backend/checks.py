@@ -13,6 +13,8 @@ elif BACKEND == "jax":
 
 def check_at_most(count: Any, limit: Any, message: str) -> None:
     """Raises `message` and the count if it is over the limit. XLA drops the check."""
+    if BACKEND == "jax" and jax.export.is_symbolic_dim(count):
+        return  # A model is being wired. The check runs again once the size is known.
     if BACKEND == "tensorflow" and tf.is_symbolic_tensor(count > limit):
         tf.debugging.Assert(count <= limit, [message, count])
     elif not _is_traced_by_jax(count > limit) and count > limit:

@@ -9,12 +9,17 @@ from typing import Any
 
 from keras import ops
 
-from keras_transformer.backend import Tensor
+from keras_transformer.backend import BACKEND, Tensor
 from keras_transformer.backend.tensors import softmax, transposed
+
+if BACKEND == "jax":
+    import jax
 
 
 def with_gradient(function: Callable[..., tuple[Tensor, Callable]]) -> Callable[..., Tensor]:
     """`ops.custom_gradient`, where the gradient takes just the upstream one on every backend."""
+    if BACKEND == "jax":
+        return functools.partial(_call_with_jax_gradient, function)
 
     @functools.wraps(function)
     def adapted(*inputs: Tensor) -> tuple[Tensor, Callable]:
@@ -26,6 +31,34 @@ def with_gradient(function: Callable[..., tuple[Tensor, Callable]]) -> Callable[
         return outputs, backward
 
     return lambda *inputs: ops.custom_gradient(adapted)(*inputs)
+
+
+def _call_with_jax_gradient(function: Callable[..., tuple], *inputs: Tensor) -> Tensor:
+    """Traces both passes now, and makes arguments of the tensors that they close over.
+
+    JAX would trace them only when it differentiates. By then the masks of an inner `jit` or of a
+    rematerialised layer are gone.
+    """
+    backward = []
+
+    def with_residuals(*inputs: Tensor) -> list[Tensor]:
+        outputs, gradient = function(*inputs)
+        traced = jax.make_jaxpr(gradient)(outputs)
+        backward.append(traced.jaxpr)
+        return [outputs, *traced.consts]
+
+    forward = jax.make_jaxpr(with_residuals)(*inputs)
+
+    def run(closed_over: list[Tensor], *inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        outputs, *residuals = jax.core.eval_jaxpr(forward.jaxpr, closed_over, *inputs)
+        return outputs, residuals
+
+    def pull_back(residuals: list[Tensor], upstream: Tensor) -> tuple:
+        return None, *jax.core.eval_jaxpr(backward[0], residuals, upstream)
+
+    call = jax.custom_vjp(lambda *arguments: run(*arguments)[0])
+    call.defvjp(run, pull_back)
+    return call(list(forward.consts), *inputs)
 
 
 @with_gradient

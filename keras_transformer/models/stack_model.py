@@ -113,14 +113,16 @@ class StackModel(HasSublayers, keras.Model):
         check_number(0, below=self.vocabulary_size, **ids)
 
     def _add_embedding(self, tie_weights: bool = True) -> None:
-        embedding = keras.layers.ReversibleEmbedding(
-            self.vocabulary_size,
-            self.hidden_dim,
-            tie_weights,
-            embeddings_initializer=keras.initializers.RandomNormal(stddev=self.hidden_dim**-0.5),
-            dtype=self.dtype_policy,
-            name="token_embedding",
-        )
+        initializer = keras.initializers.RandomNormal(stddev=self.hidden_dim**-0.5)
+        with keras.RematScope(None):  # It would save nothing, and JAX would trace `reverse`.
+            embedding = keras.layers.ReversibleEmbedding(
+                self.vocabulary_size,
+                self.hidden_dim,
+                tie_weights,
+                embeddings_initializer=initializer,
+                dtype=self.dtype_policy,
+                name="token_embedding",
+            )
         self._add("token_embedding", embedding, (None, None))
 
     def _add_side(self, side: str, depth: int, *memory_shape: tuple, **changes: Any) -> None:

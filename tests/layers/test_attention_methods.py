@@ -265,6 +265,21 @@ def test_it_trains_and_is_stored_at_a_length_that_is_unknown(method, dtype, xla,
 
 @every_method
 @pytest.mark.slow
+def test_rematerialisation_changes_no_update(method):
+    weights = []
+    for mode in ("full", None):
+        keras.utils.set_random_seed(0)
+        with keras.RematScope(mode):
+            layer = kt.EncoderLayer(8, 2, attention_method=method)
+        model = keras.Sequential([keras.layers.Embedding(9, 8, mask_zero=True), layer])
+        model.compile(keras.optimizers.SGD(0.5), "mse")
+        model.train_on_batch(np.arange(22).reshape(2, 11) % 9, np.ones((2, 11, 8)))
+        weights.append(model.get_weights())
+    assert_close(*weights)
+
+
+@every_method
+@pytest.mark.slow
 def test_it_serves_as_a_translators_encoder(method, tokenizer):
     translator = kt.Translator(
         small_model(400, attention_method=method), tokenizer, max_new_tokens=3

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from keras import ops
+
 from keras_transformer.backend import BACKEND, Tensor
 from keras_transformer_runtime.errors import InputError
 
@@ -13,8 +15,8 @@ elif BACKEND == "jax":
 
 def check_at_most(count: Any, limit: Any, message: str) -> None:
     """Raises `message` and the count if it is over the limit. XLA drops the check."""
-    if BACKEND == "jax" and jax.export.is_symbolic_dim(count):
-        return  # A model is being wired. The check runs again once the size is known.
+    if _may_be_a_placeholder(count):
+        return  # The check runs again on real inputs.
     if BACKEND == "tensorflow" and tf.is_symbolic_tensor(count > limit):
         tf.debugging.Assert(count <= limit, [message, count])
     elif not _is_traced_by_jax(count > limit) and count > limit:
@@ -33,6 +35,13 @@ def check_not_negative(lowest: Tensor, message: str) -> None:
         tf.debugging.Assert(lowest >= 0, [message, lowest])
     elif lowest < 0:
         raise InputError(f"{message}{int(lowest)}.")
+
+
+def _may_be_a_placeholder(size: Any) -> bool:
+    """While a model is wired, Keras gives an unknown size as a symbol, or on PyTorch as 83."""
+    if BACKEND == "torch":
+        return ops.zeros(()).is_meta
+    return BACKEND == "jax" and jax.export.is_symbolic_dim(size)
 
 
 def _is_traced_by_jax(value: Any) -> bool:

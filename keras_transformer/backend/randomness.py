@@ -20,6 +20,8 @@ def replica_seed(seed: Tensor) -> Tensor:
 
 def random_keep_mask(like: Tensor, rate: float, seed: Tensor) -> Tensor:
     """A boolean tensor in the shape of `like`, False with probability `rate`."""
+    if BACKEND == "torch":  # Keras takes no tensor as a seed there.
+        seed = int(seed[0]) * 1_000_003 + int(seed[1])
     if BACKEND != "tensorflow":
         return keras.random.uniform(ops.shape(like), dtype="float32", seed=seed) >= rate
     # Random bits are most of dropout's cost, and 16 a value set the rate to within 1e-5.

@@ -17,15 +17,18 @@ def test_layers_model_loss_and_search_agree_with_tensorflow(backend, tmp_path):
 @needs_tensorflow
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "torch"])
-def test_the_tests_of_layers_models_and_search_pass_on(backend):
-    files = [
+@pytest.mark.parametrize(
+    "file",
+    [
         "layers/test_options.py",
+        "layers/test_masks.py",
+        "layers/test_attention_methods.py",
+        "decoding/test_rules.py",
         "models/test_descendants.py",
         "models/test_keras_features.py",
-    ]
-    files += ["decoding/test_rules.py", "layers/test_masks.py", "layers/test_attention_methods.py"]
-    paths = [ROOT / "tests" / file for file in files]
-    result = run(
-        [sys.executable, "-m", "pytest", "-q", *paths], environment={"KERAS_BACKEND": backend}
-    )
+    ],
+)
+def test_the_tests_of_layers_models_and_search_pass_on(backend, file):
+    command = [sys.executable, "-m", "pytest", "-q", ROOT / "tests" / file]
+    result = run(command, environment={"KERAS_BACKEND": backend})
     assert " passed" in result.stdout

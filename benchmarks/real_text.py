@@ -13,7 +13,7 @@ import tensorflow as tf
 import keras_transformer as kt
 from keras_transformer_runtime.ctranslate2_translator import CTranslate2Translator
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from real_text import has_every_span, lines_with_spans  # noqa: E402
 
 
@@ -59,7 +59,7 @@ def main(
         )
 
     ratios, texts = [], {}
-    for _ in range(3):
+    for _ in range(9):
         seconds = {}
         for is_on in (False, True):
             began = time.perf_counter()

@@ -12,7 +12,10 @@ _IN_LINK = f'[^{SPACES}<>"\u3000-\u303f\uff00-\uffef]'
 _IN_BRACKETS = r"[^ ()<>]*"
 _LINK_END = f"(?:\\({_IN_BRACKETS}\\)|[^{SPACES}<>\"'.,;:!?()\\]}}*”’»…\u3000-\u303f\uff00-\uffef])"
 _LINK = f"(?:[A-Za-z][A-Za-z0-9+]{{1,15}}://|www\\.|mailto:){_IN_LINK}*{_LINK_END}"
-_ADDRESS = r"[\p{L}0-9._%+-]{1,64}@[\p{L}0-9-]+(?:\.[\p{L}0-9-]+)+"
+# Latin, Greek and Cyrillic. Any letter would take in the Chinese words round an address, and 64
+# copies of that class are more than RE2's fast matcher can hold.
+_IN_NAME = "0-9A-Za-z\xc0-\xd6\xd8-\xf6\xf8-\u052f\u1e00-\u1eff"
+_ADDRESS = f"[{_IN_NAME}._%+-]{{1,64}}@(?:[\\p{{L}}0-9-]+\\.)+(?:[{_IN_NAME}-]+|\\p{{L}}+)"
 _CODE = "```[^`]+```|``[^`]+``|`[^`]+`"
 _BRACES = r"[$%#]?\{(?:[^{}]|\{[^{}]*\}){0,200}\}"  # {name}, {0:.2f}, {{name}}, ${name}
 _PERCENT = (  # %s, %1$s, %(name)s, %.2f, %@, %1

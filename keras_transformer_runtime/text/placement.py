@@ -56,8 +56,13 @@ def placed(
             first, last = _best_run(weights, here, here + 1)
         at_end = is_closing or here == len(source_ends)
         offsets.append(words[last].end() if at_end else words[first].start())
-    if not _stays_nested(spans, offsets, partners):
-        tags = [index for index, (span, _) in enumerate(spans) if span.kind == "tag"]
+    tags = [index for index, (span, _) in enumerate(spans) if span.kind == "tag"]
+    for opening, closing in partners.items():
+        if opening < closing:  # A pair widens to hold the tags that it held.
+            held = [offsets[index] for index in tags if opening <= index <= closing]
+            offsets[opening], offsets[closing] = min(held), max(held)
+    nesting = _enclosing(tags, partners)
+    if nesting is None or nesting != _enclosing(sorted(tags, key=offsets.__getitem__), partners):
         for index, offset in zip(tags, sorted(offsets[index] for index in tags), strict=True):
             offsets[index] = offset
     return [
@@ -89,19 +94,18 @@ def _partners(spans: list[Span]) -> dict[int, int]:
     return partners
 
 
-def _stays_nested(spans: list[tuple[Span, Place]], offsets: list[int], partners: dict) -> bool:
-    """Whether all tags are pairs, which in their new order do not cross."""
-    stack: list[int] = []
-    for index in sorted(range(len(spans)), key=offsets.__getitem__):
-        if spans[index][0].kind != "tag":
-            continue
+def _enclosing(tags: list[int], partners: dict[int, int]) -> dict[int, int] | None:
+    """With the tags in this order, the pair round each pair. None if any is single, or crosses."""
+    stack, enclosing = [-1], {}
+    for index in tags:
         if index not in partners:
-            return False
+            return None
         if partners[index] > index:
+            enclosing[index] = stack[-1]
             stack.append(index)
-        elif not stack or stack.pop() != partners[index]:
-            return False
-    return True
+        elif stack.pop() != partners[index]:
+            return None
+    return enclosing
 
 
 def _spaced(span: Span, place: Place, following: str) -> str:

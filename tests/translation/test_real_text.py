@@ -1,8 +1,11 @@
 """Paragraphs, protected spans and odd characters, in Python and in both exports."""
 
+import re
 import sys
 import warnings
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import sacrebleu
 from helpers import COMMAND, ROOT, needs_tensorflow, run, small_model
@@ -11,6 +14,10 @@ from real_text import CAPTIONS, has_every_span, lines_with_spans
 import keras_transformer as kt
 from keras_transformer.translation.evaluation import prescribed_tokenizer
 from keras_transformer_runtime.ctranslate2_translator import CTranslate2Translator
+from keras_transformer_runtime.text.options import TextOptions
+from keras_transformer_runtime.text.sentences import cut_line
+from keras_transformer_runtime.text.spans import find_spans
+from keras_transformer_runtime.text.stand_ins import disguised
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:The SavedModel does not", "ignore:CTranslate2 alone"
@@ -111,6 +118,38 @@ def test_so_it_is_with_a_model_that_has_learned_nothing(tokenizer):
 def test_a_tag_follows_its_word_to_another_place(included):
     (text,) = included.translate(["A man is <b>reading</b> a newspaper in the <i>park</i>."])
     assert "<b>liest</b>" in text and "<i>Park</i>" in text
+
+
+def test_an_inner_tag_stays_inside_when_its_word_moves_away(included):
+    (text,) = included.translate(
+        ["A man <b>adjusts the engine of <i>a</i> boat</b> near the water."]
+    )
+    assert re.findall("</?[bi]>", text) == ["<b>", "<i>", "</i>", "</b>"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tags_keep_their_parents_wherever_attention_points(seed):
+    line = "<p1>a <b>b <i>c</i> d <u>e</u></b> f <s>g</s></p1> h"
+    (_, sentence, _) = cut_line("x " + line, TextOptions(protect=True))
+    chance = np.random.default_rng(seed)
+    text = disguised(sentence, 0).undone("A B C D E F G H I", lambda *_: chance.random((9, 9)) ** 8)
+
+    def parents(markup):
+        root = ElementTree.fromstring(f"<root>{markup}</root>")
+        return {child.tag: parent.tag for parent in root.iter() for child in parent}
+
+    assert parents(text) == parents(line)
+
+
+@pytest.mark.parametrize("address", ["jo@example.org", "jürgen@müller.de", "иван@почта.рф"])
+def test_an_address_ends_where_chinese_begins(address):
+    spans = find_spans(f"请写信到{address}谢谢", TextOptions(protect=True))
+    assert [span.text for span in spans] == [address]
+
+
+def test_the_patterns_fit_the_fast_matcher(translate, capfd):
+    translate([line for line, _ in lines_with_spans(30)])
+    assert "DFA out of memory" not in capfd.readouterr().err
 
 
 def test_joiners_that_carry_meaning_reach_the_model(included):

@@ -35,6 +35,6 @@ class Dense(AttentionMethod):
         return outputs, zero_without_keys(weights, mask)
 
     def _mask_and_bias(self, query: Tensor, key: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        mask, bias = dense_mask_and_bias(query, key, context)
+        mask, bias = dense_mask_and_bias(query, ops.shape(key)[2], context)
         near = self.reaches(indices(ops.shape(query)[2]), indices(ops.shape(key)[2]))
         return all_of(mask, near), bias

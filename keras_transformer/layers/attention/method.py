@@ -10,7 +10,7 @@ from keras import ops
 from keras_transformer.backend import Tensor
 from keras_transformer.backend.tensors import indices
 from keras_transformer.layers.attention.attention import attend
-from keras_transformer.layers.attention.cache import FixedCache, GrowingCache
+from keras_transformer.layers.attention.cache import FixedCache, GrowingCache, slot_count
 from keras_transformer.layers.masks import all_of
 from keras_transformer.layers.relative_positions import alibi_bias, distances
 from keras_transformer_runtime.errors import InputError
@@ -81,10 +81,12 @@ class AttentionMethod:
         self, query: Tensor, key: Tensor, value: Tensor, cache: Any, index: Any, context: Context
     ) -> tuple[Tensor, Any]:
         """The outputs of new tokens, and the cache with them in it from slot `index`."""
+        # Not from this layer's own keys, so that a graph makes one mask for all layers.
+        slots = slot_count(cache, index, ops.shape(query)[2])
+        mask, bias = dense_mask_and_bias(query, slots, context, index)
         cache = cache._replace(
             key=cache.write(cache.key, key, index), value=cache.write(cache.value, value, index)
         )
-        mask, bias = dense_mask_and_bias(query, cache.key, context, index)
         positions = (context.query_positions, context.key_positions)
         near = self.reaches(*(ops.expand_dims(each, 1) for each in positions))
         return attend(query, cache.key, cache.value, all_of(mask, near), bias)[0], cache
@@ -127,12 +129,12 @@ def method_of(method: Any) -> AttentionMethod | None:
 
 
 def dense_mask_and_bias(
-    query: Tensor, key: Tensor, context: Context, first_query: Any = 0
+    query: Tensor, keys: Any, context: Context, first_query: Any = 0
 ) -> tuple[Tensor | None, Tensor | None]:
     """All that the context asks for, each as one (batch, heads, queries, keys) tensor."""
     masks, bias = separate_masks(context), context.attention_bias
     if context.causal:
-        rows, columns = indices(ops.shape(query)[2]) + first_query, indices(ops.shape(key)[2])
+        rows, columns = indices(ops.shape(query)[2]) + first_query, indices(keys)
         masks.append(distances(rows, columns) >= 0)
     if context.alibi:
         behind = distances(context.query_positions, context.key_positions)

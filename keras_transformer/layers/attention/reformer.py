@@ -3,6 +3,9 @@
 Queries double as keys, so a query's best keys point the same way, and tend to share its hash.
 """
 
+import functools
+
+import keras
 import numpy as np
 from keras import ops
 
@@ -49,13 +52,18 @@ class Reformer(AttentionMethod):
         real = ops.reshape(ops.tile(real, (1, heads)), (batch * heads, length))
         # Each head sorts for itself, so each becomes a row.
         query, own = (ops.reshape(x, (batch * heads, length, x.shape[-1])) for x in (query, value))
+        wide = ops.cast(query, "float32")
+        key = ops.cast(wide * ops.rsqrt(ops.sum(wide * wide, -1, keepdims=True) + 1e-12), own.dtype)
         planes = np.random.RandomState(self.seed).standard_normal(
             (self.num_hashes, size, _MOST_BITS)
         )
         rounds = [
-            self._round(query, own, self._buckets(query, real, each), context) for each in planes
+            functools.partial(self._round, self._buckets(wide, real, each), context)
+            for each in planes
         ]
-        outputs, log_sums = zip(*rounds, strict=True)
+        if context.training:  # Or each round would keep its own sorted copies for the gradient.
+            rounds = [keras.remat(each) for each in rounds]
+        outputs, log_sums = zip(*(each(query, key, own) for each in rounds), strict=True)
         shares = ops.cast(softmax(ops.concatenate(log_sums, axis=-1)), value.dtype)
         mixed = sum(each * shares[:, :, n : n + 1] for n, each in enumerate(outputs))
         is_alone = ops.max(ops.concatenate(log_sums, axis=-1), axis=-1, keepdims=True) < MASKED / 4
@@ -66,20 +74,14 @@ class Reformer(AttentionMethod):
         powers = 2 ** np.arange(_MOST_BITS, dtype="int32")
         wanted = block_count(ops.sum(ops.cast(real, "int32"), axis=1), self.bucket_size)
         is_used = ops.less(powers, ops.reshape(wanted, (-1, 1, 1)))
-        signs = ops.matmul(ops.cast(query, "float32"), planes.astype("float32")) > 0
+        signs = ops.matmul(query, planes.astype("float32")) > 0
         return ops.where(real, ops.sum(ops.where(signs & is_used, powers, 0), axis=-1), _PADDING)
 
-    def _round(
-        self, query: Tensor, value: Tensor, buckets: Tensor, context: Context
-    ) -> list[Tensor]:
+    def _round(self, buckets: Tensor, context: Context, *inputs: Tensor) -> list[Tensor]:
         """The outputs and the log-denominators, from a window that slides over the sorted row."""
         order = stable_argsort(buckets)
         buckets = take_per_row(buckets, order)
-        query, value = (ops.expand_dims(take_per_row(each, order), 1) for each in (query, value))
-        wide = ops.cast(query, "float32")
-        key = ops.cast(
-            wide * ops.rsqrt(ops.sum(wide * wide, -1, keepdims=True) + 1e-12), query.dtype
-        )
+        query, key, value = (ops.expand_dims(take_per_row(each, order), 1) for each in inputs)
         # Sorting keeps a bucket's tokens in order, so the causal mask holds as it is.
         context = context._replace(key_mask=None, query_positions=buckets, key_positions=buckets)
         blocks = indices(block_count(ops.shape(order)[1], self.bucket_size))

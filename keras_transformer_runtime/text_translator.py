@@ -161,6 +161,8 @@ class TextTranslator:
                     each = disguises[index] = disguised(job.sentence, attempt)
                     if recase:
                         each.source, each.in_capitals = self._recased(each.source)
+            if not disguises:
+                break
             chosen = [(jobs[index], each.source) for index, each in disguises.items()]
             found = self._translated(chosen, search, truncate or attempt > 0)
             for (index, disguise), beams in zip(disguises.items(), found, strict=True):
@@ -245,6 +247,8 @@ class TextTranslator:
         side: str = "input",
         lines: Sequence[int] = (),
     ) -> list[list[int]]:
+        if not any(texts):
+            return [[] for _ in texts]
         limit = self.max_input_tokens
         rows = encode_start(self._tokenizer, texts, limit, target=side == "target")
         for line, text, row in zip(lines or itertools.count(1), texts, rows, strict=False):

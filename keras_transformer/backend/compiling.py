@@ -75,7 +75,8 @@ def _compiled(
         if xla:
             return xla_function(function)
         signature = [tf.TensorSpec([None, None], dtype) for dtype in dtypes]
-        return tf.function(lambda *arrays: function(*arrays), signature, autograph=False)
+        graph = tf.function(lambda *arrays: function(*arrays), signature, autograph=False)
+        return graph.get_concrete_function()  # Which is quicker to call
 
     @jax.jit  # It would otherwise compile the weights of the first call in as constants.
     def pure(values: list[Tensor], *arrays: Tensor) -> Any:

@@ -61,7 +61,8 @@ def accuracies(options: dict, steps: int) -> tuple[float, float, float]:
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     )
     data, began = rows(steps * BATCH, chance), time.perf_counter()
-    model.fit(*data, batch_size=BATCH, verbose=0)
+    weights = np.tile([1.0] + [1 / FACTS] * FACTS, (steps * BATCH, 1))  # The two count alike.
+    model.fit(*data, sample_weight=weights, batch_size=BATCH, verbose=0)
     seconds, (unseen, answers) = time.perf_counter() - began, rows(512, chance)
     right = model.predict(unseen, verbose=0).argmax(-1) == answers
     return right[:, 0].mean(), right[:, 1:].mean(), seconds

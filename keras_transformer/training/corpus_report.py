@@ -2,8 +2,9 @@
 
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from keras_transformer_runtime.tokenizer import Tokenizer
 from keras_transformer_runtime.vocabulary import encode_start, foreign_share, split_reserved
 
 _SHOWN_PAIRS, _SHOWN_CHARACTERS, _SAMPLE_PAIRS = 3, 100, 5000
+_SMALL_COUNTS = {str(count) for count in range(13)}
 
 
 def show_first_pairs(corpus: Corpus) -> None:
@@ -75,22 +77,26 @@ def text_handling(
     counts = [[len(list(sentence_ranges(side, language))) for side in pair] for pair in pairs]
     # A target may seem to have more, since its abbreviations are another language's.
     condensed = sum(source > target for source, target in counts)
-    verdicts = [verdict for pair in pairs if (verdict := _keeps_spans(*pair)) is not None]
+    fates = Counter(_fate_of_spans(*pair) for pair in pairs)
+    # Any translator spells out a small count now and then. Only a habit of it is a rule.
+    changed = fates["changed"] + fates["spelled"] * (fates["spelled"] > 0.05 * len(pairs))
     return {
         "split_sentences": condensed <= 0.1 * len(pairs),
-        "protect": sum(verdicts) >= 0.5 * len(verdicts) or len(verdicts) <= 0.002 * len(pairs),
+        "protect": changed <= fates["kept"] or changed + fates["kept"] <= 0.002 * len(pairs),
     }
 
 
-def _keeps_spans(source: str, target: str) -> bool | None:
+def _fate_of_spans(source: str, target: str) -> Literal["kept", "spelled", "changed", None]:
     """None if the pair has nothing that protection would touch."""
     options = TextOptions(protect=True)
     if not all(
         any(isinstance(p, Sentence) for p in cut_line(s, options)) for s in (source, target)
     ):
-        return source == target
-    found = [
-        sorted("".join(filter(str.isalnum, span.text)) for span in find_spans(side, options))
+        return "kept" if source == target else "changed"
+    before, after = (
+        Counter("".join(filter(str.isalnum, span.text)) for span in find_spans(side, options))
         for side in (source, target)
-    ]
-    return found[0] == found[1] if found[0] else None
+    )
+    if not before or before == after:
+        return "kept" if before else None
+    return "spelled" if after < before and set(before - after) <= _SMALL_COUNTS else "changed"

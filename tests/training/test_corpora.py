@@ -90,6 +90,19 @@ def test_splitting_and_protection_are_on_only_where_the_corpus_bears_them_out(
     assert tuple(text_handling(sample, tokenizer, "", "en").values()) == expected
 
 
+@pytest.mark.parametrize(
+    ("rare", "protects"),
+    [
+        (("I see 2 dogs.", "Ich sehe zwei Hunde."), True),
+        (("Since 2020-03-04.", "Seit März."), False),
+    ],
+)
+def test_a_small_count_in_words_now_and_then_leaves_protection_on(rare, protects, tokenizer):
+    pairs = [("A dog runs.", "Ein Hund rennt.")] * 98 + [rare] * 2
+    sample = sample_of([EncodedPairs.in_memory(pairs, tokenizer, 99)])
+    assert text_handling(sample, tokenizer, "", "en")["protect"] == protects
+
+
 def test_fine_tuning_never_ends_worse_than_it_began(trained, translator, corpus, tmp_path, capsys):
     nonsense = table(tmp_path / "new.tsv", [("I have seen two dogs.", "שלום עולם שלום")])
     validation = {name: corpus[name] for name in ("valid_source", "valid_target")}

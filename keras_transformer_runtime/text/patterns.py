@@ -29,7 +29,8 @@ WORDLIKE = f"(?:{_WORDLIKE})+"  # What stands in a sentence as a word does
 NUMBER = r"[0-9]+(?:[.,:/-][0-9]+)*"
 
 _ATTRIBUTES = """(?:[ \t](?:"[^"<]*"|'[^'<]*'|[^<>])*)?"""
-TAG = f"</?[A-Za-z][A-Za-z0-9:._-]*{_ATTRIBUTES}/?>|</?[0-9]+/?>|<![^<>]*>"
+_TERMINAL_COLOUR = r"\x1b\[[0-9;]*m"
+TAG = f"</?[A-Za-z][A-Za-z0-9:._-]*{_ATTRIBUTES}/?>|</?[0-9]+/?>|<![^<>]*>|{_TERMINAL_COLOUR}"
 BLOCK_TAG = f"(?i:</?(?:p|br|hr|div|li|[ou]l|t[dhr]|table|h[1-6]){_ATTRIBUTES}/?>)"
 _PICTURE = "\u203c\u2049\u2139\u2194-\u21aa\u231a-\u23ff\u24c2\u25aa-\u27bf\u2934\u2935"
 _PICTURE += "\u2b05-\u2b55\u3030\u303d\u3297\u3299\U0001f000-\U0001faff"

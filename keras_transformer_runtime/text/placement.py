@@ -11,7 +11,7 @@ from keras_transformer_runtime.text import patterns
 from keras_transformer_runtime.text.spans import Span
 
 _UNIT = regex.compile(patterns.UNIT)
-_TAG_NAME = regex.compile(r"</?([^\s/>]*)")
+_TAG_NAME = regex.compile(r"<?/?([^\s/>]*)")
 
 
 class Place(NamedTuple):

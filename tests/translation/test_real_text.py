@@ -87,6 +87,12 @@ def test_invisible_characters_and_capitals_do_not_disturb(translate):
     assert translate([*lines, DOG.upper()]) == [HUND] * 4 + [HUND.upper()]
 
 
+def test_a_terminals_colour_codes_are_tags(translate):
+    whole, part = translate([f"\x1b[32m{DOG}\x1b[0m", DOG.replace("dog", "\x1b[1;31mdog\x1b[0m")])
+    assert whole == f"\x1b[32m{HUND}\x1b[0m"
+    assert re.fullmatch("(.*)\x1b\\[1;31m(.*)\x1b\\[0m(.*)", part).expand(r"\1\2\3") == HUND
+
+
 def test_spans_come_back_in_their_place(translate):
     expected = {
         "A dog runs with {name} in the park.": "Ein Hund rennt mit {name} im Park.",

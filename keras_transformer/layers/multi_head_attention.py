@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_transformer.backend import Shape, Tensor
 from keras_transformer.backend.tensors import indices
-from keras_transformer.layers.attention.cache import slot_count
+from keras_transformer.layers.attention.cache import check_room, slot_count
 from keras_transformer.layers.attention.choice import check_features, chosen_method, run_method
 from keras_transformer.layers.attention.heads import heads_dense, join_heads, split_heads
 from keras_transformer.layers.attention.method import AttentionMethod, Context, method_of
@@ -176,7 +176,9 @@ class MultiHeadAttention(SequenceLayer):
         if (position_ids is None) != (key_position_ids is None):
             raise InputError("`position_ids` and `key_position_ids` must be given together.")
         x = self._as_compute_dtype(inputs)
-        slots = slot_count(cache, index, ops.shape(x)[1])
+        count = ops.shape(x)[1]
+        check_room(cache, index + count)
+        slots = slot_count(cache, index, count)
         positions = positions_of(x, position_ids, index)
         context = self._context(x, slots, attention_mask, attention_bias)._replace(
             causal=True,

@@ -43,7 +43,6 @@ class Memory(NamedTuple):
 
 def slot_count(cache: Any, index: Any, count: Any) -> Any:
     """How many keys `count` new tokens meet. Beside a state of another kind, just their own."""
-    check_room(cache, index + count)
     if isinstance(cache, FixedCache):
         return ops.shape(cache.key)[GROWING_AXIS]
     return index + count if isinstance(cache, GrowingCache) else count

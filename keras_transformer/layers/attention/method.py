@@ -129,12 +129,12 @@ def method_of(method: Any) -> AttentionMethod | None:
 
 
 def dense_mask_and_bias(
-    query: Tensor, keys: Any, context: Context, first_query: Any = 0
+    query: Tensor, key_count: Any, context: Context, first_query: Any = 0
 ) -> tuple[Tensor | None, Tensor | None]:
     """All that the context asks for, each as one (batch, heads, queries, keys) tensor."""
     masks, bias = separate_masks(context), context.attention_bias
     if context.causal:
-        rows, columns = indices(ops.shape(query)[2]) + first_query, indices(keys)
+        rows, columns = indices(ops.shape(query)[2]) + first_query, indices(key_count)
         masks.append(distances(rows, columns) >= 0)
     if context.alibi:
         behind = distances(context.query_positions, context.key_positions)

@@ -64,7 +64,7 @@ class TrainingConfig:
     """Marks such as <2de> that are each one piece of a learned vocabulary."""
 
     # Model
-    preset: Literal["tiny", "tiny-post-norm", "base", "big"] | None = None
+    preset: Literal["tiny", "tiny-post-norm", "small", "base", "big"] | None = None
     """The model's shape and its training recipe; tiny by default."""
     init_from: Path | None = None
     """Fine-tune this model folder: take its shape, weights and tokenizer, and a gentle recipe."""
@@ -126,6 +126,8 @@ class TrainingConfig:
     """The step of the highest rate. With 0 the rate stays at its highest."""
     cooldown: float | None = None
     """The last share of the steps after warm-up, in which the rate falls linearly to 0."""
+    weight_decay: float | None = None
+    """Each step shrinks all trained weights by this share times the learning rate, as AdamW."""
     label_smoothing: float | None = None
     """The share of each target that is spread over the vocabulary."""
     consistency_weight: float | None = None
@@ -146,6 +148,8 @@ class TrainingConfig:
     """Steps between checkpoints. Each is validated."""
     average_last: int | None = None
     """Keep so many checkpoints. Their average becomes the model if it validates best."""
+    validation_beams: int | None = None
+    """The beams of the search by which checkpoints are ranked. 1 is greedy, and quickest."""
     patience: int | None = None
     """Stop after so many validations without a better score."""
     num_beams: int | None = None

@@ -20,6 +20,7 @@ class Recipe:
     warmup_steps: int = 4_000
     learning_rate: float | None = None
     cooldown: float = 0.0
+    weight_decay: float = 0.0
     label_smoothing: float = 0.1
     consistency_weight: float = 0.0
     consistency_start: int = 0
@@ -27,6 +28,7 @@ class Recipe:
     average_last: int = 5
     num_beams: int = 4
     length_penalty: float = 0.6
+    validation_beams: int = 1
 
     def consistency_weight_at(self, step: int) -> float:
         return self.consistency_weight if step >= self.consistency_start else 0.0
@@ -52,7 +54,14 @@ class Recipe:
             total_steps=total_steps,
             cooldown_steps=round(self.cooldown * max((total_steps or 0) - self.warmup_steps, 0)),
         )
-        return FusedAdam(schedule, beta_1=0.9, beta_2=0.98, epsilon=1e-9, global_clipnorm=clip_norm)
+        return FusedAdam(
+            schedule,
+            beta_1=0.9,
+            beta_2=0.98,
+            epsilon=1e-9,
+            weight_decay=self.weight_decay or None,
+            global_clipnorm=clip_norm,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +104,36 @@ PRESETS = {
             average_last=10,
             num_beams=5,
             length_penalty=1.5,
+        ),
+    ),
+    "small": Preset(
+        {
+            "num_layers": 4,
+            "num_decoder_layers": 2,
+            "num_heads": 4,
+            "hidden_dim": 192,
+            "intermediate_dim": 384,
+            "dropout": 0.25,
+            "normalize_first": True,
+            "positions": "rotary",
+            "norm": "rms",
+            "gated": True,
+            "activation": "silu",
+            "use_bias": False,
+        },
+        Recipe(
+            vocabulary_size=6_000,
+            batch_tokens=2_400,
+            steps=16_000,
+            warmup_steps=1_000,
+            learning_rate=0.004,
+            cooldown=0.4,
+            weight_decay=0.1,
+            checkpoint_every=500,
+            average_last=4,
+            num_beams=5,
+            length_penalty=1.5,
+            validation_beams=5,
         ),
     ),
     "base": Preset({}, Recipe()),

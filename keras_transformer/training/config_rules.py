@@ -53,7 +53,7 @@ def check_config(config: TrainingConfig) -> None:
     check_at_least(0, warmup_steps=config.warmup_steps, consistency_start=config.consistency_start)
     check_number(0, below=2**32, seed=config.seed)
     check_number(0, below=1, label_smoothing=config.label_smoothing)
-    check_number(0, consistency_weight=config.consistency_weight)
+    check_number(0, consistency_weight=config.consistency_weight, weight_decay=config.weight_decay)
     check_positive(learning_rate=config.learning_rate, clip_norm=config.clip_norm)
     if config.cooldown != 1:
         check_number(0, below=1, cooldown=config.cooldown)

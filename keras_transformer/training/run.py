@@ -189,9 +189,8 @@ def _validation_monitors(
         if config.patience:
             raise InputError("`patience` needs validation text.")
         return None, None
-    validation = Validation(
-        pairs, folder.logs if config.tensorboard else None, 1, config.bleu_tokenizer
-    )
+    logs = folder.logs if config.tensorboard else None
+    validation = Validation(pairs, logs, recipe_of(config).validation_beams, config.bleu_tokenizer)
     short = (text for text, _ in pairs if 0 < len(tokenizer.encode([text])[0]) <= _PICTURED_TOKENS)
     text = next(short, None) if config.tensorboard else None
     return validation, AttentionPictures(text, folder.logs) if text else None

@@ -103,6 +103,7 @@ class ModelSelection(StepCallback):
             self.model.stop_training = True
 
     def _judge(self, name: str, result: Evaluation) -> None:
+        assert self._validation
         self._scores[name] = [result.bleu, result.perplexity]
         is_best = max(self._scores, key=self._rank) == name
         if is_best:
@@ -110,7 +111,7 @@ class ModelSelection(StepCallback):
         self._folder.save_record()
         say(
             f"Validation of {name}: perplexity {result.perplexity:.2f}, "
-            f"BLEU (greedy) {result.bleu:.2f}{' (best)' if is_best else ''}"
+            f"BLEU ({self._validation.search}) {result.bleu:.2f}{' (best)' if is_best else ''}"
         )
 
     def _rank(self, name: str) -> tuple[float, float]:

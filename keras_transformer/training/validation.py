@@ -28,6 +28,7 @@ class Validation:
             raise InputError("The validation text has no pair with text on both sides.")
         self._log = EventLog(None if log_dir is None else Path(log_dir, "validation"))
         self._num_beams = num_beams
+        self.search = "greedy" if num_beams == 1 else f"{num_beams} beams"
         self.bleu_tokenizer = bleu_tokenizer or prescribed_tokenizer(
             [pair[1] for pair in self.pairs]
         )
@@ -36,6 +37,7 @@ class Validation:
     def digest(self) -> str:
         """Scores compare only under the same one."""
         scoring = "" if self.bleu_tokenizer == "13a" else self.bleu_tokenizer
+        scoring += "" if self.search == "greedy" else self.search
         return hashlib.sha256((repr(self.pairs) + scoring).encode()).hexdigest()
 
     def evaluate(self, translator: Translator, step: int | None) -> Evaluation:

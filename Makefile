@@ -1,10 +1,10 @@
-# Each target sets up the environment that it needs, in $(VENV).
+# Each target but gpu-check sets up the environment that it needs, in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/keras-transformer demo
@@ -20,6 +20,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A GPU machine has its own builds of the backends, so this one installs nothing.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

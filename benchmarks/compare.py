@@ -6,14 +6,16 @@ A ratio is our best setting's speed over a row's: the median of the rounds, with
 import argparse
 import itertools
 import json
-import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
+import keras
 import numpy as np
 from large_corpus import generate
 from turns import Contestant, our_best, race
@@ -31,6 +33,10 @@ BATCHES = {"tiny": (4, 256, 16), "base": (1, 32, 32)}  # Steps a round, rows, le
 GPU_BATCHES = {"tiny": (20, 1024, 16), "base": (20, 768, 32)}
 ONEDNN, NO_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}, {"TF_ENABLE_ONEDNN_OPTS": "0"}
 LANES = {"TF_NUM_INTRAOP_THREADS": "1"}
+# A child starts with its parent's peak, so a small process stands between.
+WITH_PEAK_MEMORY = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
@@ -54,19 +60,23 @@ def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
         work: sum(np.count_nonzero(batch[2]) for batch in each) for work, each in works.items()
     }
 
-    pytorch = None if options.jax else "pytorch"  # A GPU machine has its own build.
-    settings = {"Ours, oneDNN": ONEDNN, "Ours, oneDNN and lanes": ONEDNN | LANES}
-    if options.jax or options.gpu:
-        settings = {"Ours": {}}
-    else:
-        settings["Ours, neither"] = NO_ONEDNN
+    pytorch = None if find_spec("torch") else "pytorch"  # A GPU machine has its own build.
+    is_tensorflow_on_cpu = keras.backend.backend() == "tensorflow" and not options.gpu
+    settings = {"Ours": {}}
+    if is_tensorflow_on_cpu:
+        settings = {"Ours, tuned": ONEDNN | LANES, "Ours, oneDNN alone": ONEDNN}
+        settings |= {"Ours, nothing set": {}, "Ours, oneDNN off": NO_ONEDNN}
     contestants = [
         *(Contestant(name, "ours.py", {}, each, ours=True) for name, each in settings.items()),
         Contestant("PyTorch", "pytorch.py", {"compile": False}, packages=pytorch),
         Contestant("PyTorch, compiled", "pytorch.py", {"compile": True}, packages=pytorch),
     ]
-    if not (options.jax or options.gpu):
+    if options.bfloat16:
+        in_float32 = {"compile": True, "bfloat16": False}
+        contestants.append(Contestant("PyTorch in float32", "pytorch.py", in_float32, {}, pytorch))
+    elif is_tensorflow_on_cpu:
         contestants += kerashub_contestants()
+    contestants = [each for each in contestants if re.search(options.rows, each.name)]
     job = {"kind": "training", "shape": shape, "batches": str(scratch / "batches.json")}
     race(
         contestants,
@@ -154,30 +164,39 @@ def decoding(size: str, options: argparse.Namespace, scratch: Path) -> None:
         Contestant("Our SavedModel", "saved_model.py", {}, NO_ONEDNN),
         Contestant("Our SavedModel, lanes", "saved_model.py", {}, NO_ONEDNN | LANES),
         *(
-            Contestant(
-                name, "ctranslate2_engine.py", {"batch_a_core": split}, packages="ctranslate2"
-            )
+            Contestant(name, "ctranslate2_engine.py", {"batch_a_core": split})
             for name, split in (("CTranslate2", False), ("CTranslate2, a batch a core", True))
         ),
     ]
-    if size != "trained":
+    if size == "trained":
+        contestants.append(Contestant("CTranslate2Translator", "our_ctranslate2.py"))
+    else:
         contestants.append(Contestant("Marian", "marian.py", packages="pytorch"))
+    contestants = [each for each in contestants if re.search(options.rows, each.name)]
     works = {"A file": sum(lengths), "One sentence": sum(lengths[: job["singles"]])}
     race(contestants, job, works, options.rounds)
 
 
 def cold_start(size: str, options: argparse.Namespace, scratch: Path) -> None:
-    def seconds(*arguments: str) -> float:
+    def measured(*arguments: object) -> tuple[float, float]:
         began = time.perf_counter()
-        subprocess.run(
-            [sys.executable, *arguments], input=b"A dog runs.\n", capture_output=True, check=True
-        )
-        return time.perf_counter() - began
+        command = [sys.executable, "-c", WITH_PEAK_MEMORY, sys.executable, *map(str, arguments)]
+        result = subprocess.run(command, input=b"A dog runs.\n", capture_output=True, check=True)
+        return time.perf_counter() - began, int(result.stdout.split()[-1]) * 1024 / 1e6
 
-    translate = ("-m", "keras_transformer_runtime", "translate", str(options.model))
-    pairs = [(seconds(*translate), seconds("-c", "import tensorflow")) for _ in range(3)]
-    ours, bare = np.median(pairs, axis=0)
-    print(f"One line takes {ours:.1f} s, {ours / bare:.1f} times `import tensorflow`.")
+    export = kt.export_ctranslate2(kt.Translator.load(options.model), scratch / "ctranslate2")
+    command = ("-m", "keras_transformer_runtime")
+    commands = {
+        "`import tensorflow`": ("-c", "import tensorflow"),
+        "One line, from a model folder": (*command, "translate", options.model),
+        "One line, from its CTranslate2 export": (*command, "translate", export),
+        "`--help`": (*command, "--help"),
+    }
+    rounds = [[measured(*each) for each in commands.values()] for _ in range(options.rounds)]
+    medians = np.median(rounds, axis=0)
+    print("| | Time | Over the first row's | Peak memory |\n|---|---|---|---|")
+    for name, (seconds, megabytes) in zip(commands, medians, strict=True):
+        print(f"| {name} | {seconds:.2f} s | {seconds / medians[0, 0]:.2f} | {megabytes:,.0f} MB |")
 
 
 TABLES = {
@@ -194,6 +213,7 @@ TABLES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--rows", default="", help="a regular expression: who trains or decodes")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--multi30k", type=Path, help="a folder with train and val, .en.gz and .de.gz"
@@ -202,7 +222,6 @@ if __name__ == "__main__":
     parser.add_argument("--gpu", action="store_true", help="train on the GPU, in larger batches")
     parser.add_argument("--bfloat16", action="store_true", help="train in mixed precision")
     arguments = parser.parse_args()
-    arguments.jax = os.environ.get("KERAS_BACKEND") == "jax"
     for table in arguments.tables:
         print(f"\n## {table}\n", flush=True)
         if table.endswith("trained") and not (arguments.model and arguments.multi30k):

@@ -15,7 +15,6 @@ HERE = Path(__file__).parent
 PEER_PACKAGES = {
     "pytorch": ["torch==2.13.0", "numpy", "transformers", "sentencepiece"],
     "kerashub": ["keras-hub==0.32.*", "keras==3.15.1", "tensorflow"],
-    "ctranslate2": ["ctranslate2==4.9.*", "sentencepiece"],
 }
 
 

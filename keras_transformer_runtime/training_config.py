@@ -117,7 +117,7 @@ class TrainingConfig:
     epochs: int | None = None
     """Instead of steps: the number of passes over the corpus."""
     batch_tokens: int | None = None
-    """The most tokens on either side of one update, over all devices, padding included."""
+    """The most tokens on either side of one update, over all devices."""
     accumulation_steps: int = 1
     """Work through each update in so many parts, to save memory."""
     learning_rate: float | None = None
@@ -136,8 +136,8 @@ class TrainingConfig:
     """Save time by leaving that penalty out of so many first steps."""
     clip_norm: float | None = None
     """Scale the whole gradient down to at most this norm."""
-    precision: Literal["float32", "mixed_float16", "mixed_bfloat16"] = "float32"
-    """The dtype policy to train with. Stored weights are float32."""
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "auto"] = "float32"
+    """The dtype policy; auto is bfloat16 where that is faster. Stored weights are float32."""
     use_xla: bool | None = None
     """Compile with XLA; by default on GPUs only."""
     seed: int = 0

@@ -1,17 +1,23 @@
 """What there is to run on."""
 
+import functools
+import logging
 import os
+import time
+
+import keras
+from keras import ops
 
 from keras_transformer.backend import BACKEND
-from keras_transformer_runtime.machine import core_count
+from keras_transformer_runtime.machine import MOST_LANES, core_count, is_untuned, nvidia_gpu
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
 elif BACKEND == "jax":
     import jax
+else:
+    import torch
 
-# Each lane holds a batch or a gradient of its own, and with more each would get too little work.
-MOST_LANES = 4
 OUT_OF_MEMORY: tuple[type[Exception], ...] = (MemoryError,)
 if BACKEND == "tensorflow":
     OUT_OF_MEMORY += (tf.errors.ResourceExhaustedError,)
@@ -20,17 +26,39 @@ if BACKEND == "tensorflow":
 def has_gpu() -> bool:
     if BACKEND == "tensorflow":
         return bool(tf.config.list_physical_devices("GPU"))
-    return BACKEND == "jax" and jax.default_backend() == "gpu"
+    return jax.default_backend() == "gpu" if BACKEND == "jax" else torch.cuda.is_available()
+
+
+def unusable_gpu() -> str | None:
+    """The name of a GPU that the backend does not see, although the user has not hidden it."""
+    is_hidden = BACKEND == "jax" and os.environ.get("JAX_PLATFORMS") == "cpu"
+    return None if is_hidden or has_gpu() else nvidia_gpu()
+
+
+def shard_count() -> int:
+    """Into how many equal parts JAX must be able to cut a batch. TensorFlow takes unequal ones."""
+    if BACKEND != "jax":
+        return 1
+    distribution = keras.distribution.distribution()
+    return distribution.device_mesh.devices.size if distribution else jax.local_device_count()
+
+
+def gains_by_bfloat16() -> bool:
+    """Times a matrix product, since flags mislead: without AMX, a Xeon's bfloat16 is slower."""
+    size = 8192 if has_gpu() else 768
+    seconds: dict[str, list[float]] = {"float32": [], "bfloat16": []}
+    for dtype in 7 * list(seconds):
+        matrix = ops.ones((size, size), dtype)
+        began = time.perf_counter()
+        ops.convert_to_numpy(ops.cast(ops.matmul(matrix, matrix)[0, 0], "float32"))
+        seconds[dtype].append(time.perf_counter() - began)
+    # The casts of mixed precision eat a smaller gain.
+    return min(seconds["float32"]) > 1.3 * min(seconds["bfloat16"])
 
 
 def prefers_xla() -> bool:
     """Whether to decode under XLA. On a CPU, TensorFlow is faster with shapes that change."""
-    return BACKEND == "jax" or has_gpu()
-
-
-def suits_lanes() -> bool:
-    """Whether each core should take its own part of the work, instead of a share of every op."""
-    return core_count() <= MOST_LANES and not has_gpu()
+    return BACKEND == "jax" or (BACKEND == "tensorflow" and has_gpu())
 
 
 def lane_count() -> int:
@@ -40,3 +68,15 @@ def lane_count() -> int:
     threads = tf.config.threading.get_intra_op_parallelism_threads()
     one_thread_an_op = str(threads or os.environ.get("TF_NUM_INTRAOP_THREADS")) == "1"
     return min(core_count(), MOST_LANES) if one_thread_an_op else 1
+
+
+@functools.cache  # Once in a process
+def hint_at_tuning() -> None:
+    chose_threads = (
+        BACKEND != "tensorflow" or tf.config.threading.get_intra_op_parallelism_threads()
+    )
+    if not (chose_threads or has_gpu()) and is_untuned():
+        logging.getLogger("keras_transformer").warning(
+            "This CPU may train faster if your program starts, before it imports Keras, with: "
+            "import keras_transformer_runtime; keras_transformer_runtime.tune_for_cpu()"
+        )

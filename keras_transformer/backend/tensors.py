@@ -1,7 +1,9 @@
 """Operations in the form that each backend runs best."""
 
+from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_transformer.backend import BACKEND, GROWING_AXIS, Tensor
@@ -17,6 +19,13 @@ def softmax(scores: Tensor) -> Tensor:
     if BACKEND == "tensorflow":
         return tf.nn.softmax(scores)
     return jax.nn.softmax(scores) if BACKEND == "jax" else scores.softmax(-1)
+
+
+def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`activation(x)`. TensorFlow's own GELU uses erfc, which ONNX does not have."""
+    if BACKEND == "tensorflow" and activation is keras.activations.gelu:
+        return 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
+    return activation(x)
 
 
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:

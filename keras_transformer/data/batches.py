@@ -1,21 +1,18 @@
 """Batches by token budget. Each is a function of the corpus, the seed and the step alone."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from keras_transformer.backend.hardware import shard_count
 from keras_transformer.data.encoded_pairs import EncodedPairs
 from keras_transformer.data.mixture import Mixture
+from keras_transformer.data.shapes import bucket_length, cut_by_budget, shared_shapes
 from keras_transformer_runtime.errors import InputError
 from keras_transformer_runtime.special_ids import SpecialIds
 
 Batch = tuple[dict[str, np.ndarray], np.ndarray]
-
-
-def bucket_length(length: int) -> int:
-    """The next of 8, 16, 24, 32, 48, 64, 96, 128, ...: few shapes for XLA to compile."""
-    step = max(8, 1 << max((length - 1).bit_length() - 2, 0))
-    return -(-length // step) * step
 
 
 def padded(
@@ -47,9 +44,10 @@ class TokenBatches:
 
     Args:
         pairs: The corpus.
-        batch_tokens: The most tokens on either side of a batch, padding included.
+        batch_tokens: The most tokens on either side of a batch, once padded to its longest row.
         seed: Fixes the order.
-        fixed_shapes: Pad each batch to one of a few shapes.
+        fixed_shapes: Pad each batch further, to one of a few shapes. It keeps the same pairs.
+        by_buckets: Let the budget count padding up to `bucket_length`, as runs of format 1 did.
     """
 
     def __init__(
@@ -58,9 +56,10 @@ class TokenBatches:
         batch_tokens: int,
         seed: int,
         fixed_shapes: bool = False,
+        *,
+        by_buckets: bool = False,
     ) -> None:
-        self._pairs, self._batch_tokens = pairs, batch_tokens
-        self._seed, self._fixed_shapes = seed, fixed_shapes
+        self._pairs, self._seed = pairs, seed
         source, target = pairs.lengths.T
         longest = np.maximum(source, target).astype(np.int64) + 1
         limit = int(longest.max())
@@ -68,17 +67,42 @@ class TokenBatches:
             raise InputError(f"`batch_tokens` is {batch_tokens}, but a pair has {limit} tokens.")
         # Turning round at each length puts similar pairs on both sides of the seam.
         self._sort_keys = longest * 2 * limit + np.where(longest % 2, 1, -1) * (target - source)
-        widths = np.array([self._width(length) for length in range(limit + 1)])
-        self._cuts = cut_by_budget(widths[np.sort(longest)], batch_tokens)
+        widths = np.sort(longest)
+        if by_buckets:
+            buckets = [min(bucket_length(length), batch_tokens) for length in range(limit + 1)]
+            widths = np.array(buckets)[widths]
+        self._cuts = cut_by_budget(widths, batch_tokens)
+        sizes = [(b - a, int(widths[b - 1])) for a, b in itertools.pairwise(self._cuts)]
+        if by_buckets:
+            sizes = [(batch_tokens // width, width) for _, width in sizes]
+        elif fixed_shapes:
+            sizes = shared_shapes(sizes, batch_tokens)
+        shards = shard_count()
+        self._shapes = [
+            (rows + -rows % shards, width) if fixed_shapes or by_buckets else None
+            for rows, width in sizes
+        ]
         self._plan: tuple[int, np.ndarray, np.ndarray] | None = None
 
     @property
     def steps_per_epoch(self) -> int:
         return len(self._cuts) - 1
 
-    def members(self, step: int) -> np.ndarray:
-        """The indices of the pairs in the batch of a step, counted from 0."""
+    def at(self, step: int) -> Batch:
+        """The batch of a step, counted from 0."""
         epoch, position = divmod(step, self.steps_per_epoch)
+        order, turns = self._plan_of(epoch)
+        batch = turns[position]
+        members = order[self._cuts[batch] : self._cuts[batch + 1]]
+        sources, targets = zip(*(self._pairs[index] for index in members), strict=True)
+        ids, shape = self._pairs.special_ids, self._shapes[batch]
+        return teacher_forcing(padded(sources, ids, shape), padded(targets, ids, shape), ids)
+
+    def between(self, start: int, stop: int) -> Iterator[Batch]:
+        return (self.at(step) for step in range(start, stop))
+
+    def _plan_of(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The order of the pairs, and of the batches that are cut from it."""
         plan = self._plan
         if plan is None or plan[0] != epoch:
             # RandomState's stream is frozen, so a run resumes exactly under any NumPy.
@@ -86,31 +110,4 @@ class TokenBatches:
             shuffled = chance.permutation(len(self._pairs))
             order = shuffled[np.argsort(self._sort_keys[shuffled], kind="stable")]
             plan = self._plan = (epoch, order, chance.permutation(self.steps_per_epoch))
-        batch = plan[2][position]
-        return plan[1][self._cuts[batch] : self._cuts[batch + 1]]
-
-    def at(self, step: int) -> Batch:
-        members = self.members(step)
-        sources, targets = zip(*(self._pairs[index] for index in members), strict=True)
-        shape = None
-        if self._fixed_shapes:
-            width = self._width(int(self._pairs.lengths[members].max()) + 1)
-            shape = (self._batch_tokens // width, width)
-        ids = self._pairs.special_ids
-        return teacher_forcing(padded(sources, ids, shape), padded(targets, ids, shape), ids)
-
-    def between(self, start: int, stop: int) -> Iterator[Batch]:
-        return (self.at(step) for step in range(start, stop))
-
-    def _width(self, length: int) -> int:
-        return min(bucket_length(length), self._batch_tokens) if self._fixed_shapes else length
-
-
-def cut_by_budget(widths: np.ndarray, budget: int) -> list[int]:
-    """Cuts ascending widths into runs whose count times last width fits, or into single rows."""
-    cuts = [0]
-    while (start := cuts[-1]) < len(widths):
-        candidates = widths[start : start + budget // widths[start]]
-        fitting = candidates * np.arange(1, len(candidates) + 1) <= budget
-        cuts.append(start + max(int(fitting.sum()), 1))
-    return cuts
+        return plan[1:]

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from keras_transformer.backend import Shape, Tensor
+from keras_transformer.backend.tensors import activate
 from keras_transformer.layers.activations import activation_of
 from keras_transformer.layers.base import SequenceLayer, register
 from keras_transformer.layers.dropout import ReplicaDropout
@@ -66,9 +67,9 @@ class FeedForward(SequenceLayer):
         rows = keras.ops.reshape(inputs, (-1, width))
         hidden = project(self.intermediate_dense, rows)
         if self.gated:
-            hidden = self.activation(project(self.gate_dense, rows)) * hidden
+            hidden = activate(self.activation, project(self.gate_dense, rows)) * hidden
         else:
-            hidden = self.activation(hidden)
+            hidden = activate(self.activation, hidden)
         outputs = project(self.output_dense, self.hidden_dropout.call(hidden, training))
         return reshape_rows(outputs, inputs, 1, (width,))
 

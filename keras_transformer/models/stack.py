@@ -103,7 +103,8 @@ class Stack:
     def _embed(self, ids: Tensor, positions: Tensor, segments: Tensor, training: Any) -> Tensor:
         x = look_up(self.token_embedding, ids) * self.embedding_scale
         if self.segment_embedding is not None:
-            x = x + look_up(self.segment_embedding, 0 * ids if segments is None else segments)
+            segments = ops.zeros_like(ids) if segments is None else segments
+            x = x + look_up(self.segment_embedding, segments)
         if self.positions is not None:
             x = self.positions(x, position_ids=positions)
         if self.embedding_norm is not None:

@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from keras_transformer.backend import BACKEND, Tensor
+from keras_transformer.backend.hardware import hint_at_tuning
 from keras_transformer.models.options import OutputOptions
 from keras_transformer.models.output_head import OutputBias, OutputHead
 from keras_transformer.models.presets import preset_named
@@ -109,6 +110,8 @@ class TokenModel(StackModel):
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`. Callbacks with an `on_train_error` method hear of an exception."""
         callbacks = _checked_arguments(super().fit, args, kwargs).get("callbacks")
+        if self.objective and not self.objective.fixed_shapes and self.count_params() > 1e6:
+            hint_at_tuning()
         callbacks = keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
         for callback in callbacks:
             if getattr(callback, "mode", None) == "auto" and hasattr(callback, "monitor"):

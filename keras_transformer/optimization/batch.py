@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_transformer.backend import Tensor
+from keras_transformer.backend import BACKEND, Tensor
 
 
 class WeightedBatch(NamedTuple):
@@ -19,6 +19,8 @@ class WeightedBatch(NamedTuple):
         def stacked(tensor: Tensor) -> Tensor:
             rows, length = ops.shape(tensor)
             padded = ops.pad(tensor, [(0, -rows % parts), (0, 0)])
+            if BACKEND == "jax":  # So that each part has rows on each device
+                return ops.swapaxes(ops.reshape(padded, (-1, parts, length)), 0, 1)
             return ops.reshape(padded, (parts, -(-rows // parts), length))
 
         return keras.tree.map_structure(stacked, self)

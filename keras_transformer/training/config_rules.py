@@ -20,7 +20,7 @@ from keras_transformer_runtime.search_options import SearchOptions
 from keras_transformer_runtime.training_config import TrainingConfig
 
 DEFAULT_PRESET = "tiny"
-PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16")
+PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "auto")
 DROPOUT_OPTIONS = ("dropout", "attention_dropout", "activation_dropout")
 _WIDTHS = ("hidden_dim", "intermediate_dim", "num_heads", "key_dim", "value_dim", "lora_rank")
 # A training option with the name of a model's argument is that argument, but for these three.

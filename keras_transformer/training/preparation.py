@@ -11,7 +11,7 @@ import keras
 from tqdm import tqdm
 
 from keras_transformer.backend import BACKEND
-from keras_transformer.backend.hardware import has_gpu
+from keras_transformer.backend.hardware import gains_by_bfloat16, has_gpu, prefers_xla
 from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.corpus import Corpus, digest_of
 from keras_transformer.data.encoded_pairs import EncodedPairs
@@ -43,10 +43,13 @@ from keras_transformer_runtime.training_config import TrainingConfig
 
 
 def with_defaults(
-    config: TrainingConfig, parent: Translator | None, is_gentle: bool
+    config: TrainingConfig, folder: TrainingFolder, parent: Translator | None
 ) -> TrainingConfig:
     """Fills in the options that depend on the machine or on the model being fine-tuned."""
-    defaults: dict[str, Any] = {"use_xla": has_gpu()}
+    # A run of format 1 goes on by the recipe that it began with: the parent's own.
+    is_gentle = folder.record.setdefault("fine_tuning_recipe", not folder.has_progress())
+    config = dataclasses.replace(config, precision=_precision(config, folder))
+    defaults: dict[str, Any] = {"use_xla": has_gpu() and prefers_xla()}
     if parent:
         defaults["preset"] = parent.model.recipe
         defaults |= {name: getattr(parent, name) for name in ("num_beams", "length_penalty")}
@@ -56,6 +59,18 @@ def with_defaults(
         if config.epochs:
             del defaults["steps"]
     return dataclasses.replace(config, **defaults | given(config, defaults))
+
+
+def _precision(config: TrainingConfig, folder: TrainingFolder) -> Any:
+    """With "auto", a resumed run keeps the precision that it had."""
+    precision = config.precision
+    if precision == "auto" and folder.has_progress():
+        was_float16 = folder.record["identity"].get("`precision=mixed_float16`")
+        precision = folder.record.get("precision", "mixed_float16" if was_float16 else "float32")
+    elif precision == "auto":
+        precision = "mixed_bfloat16" if gains_by_bfloat16() else "float32"
+    folder.record["precision"] = precision
+    return precision
 
 
 def open_corpora(config: TrainingConfig) -> tuple[list[Corpus], list[tuple[str, str]] | None]:
@@ -178,9 +193,13 @@ def token_batches(
 ) -> TokenBatches:
     pairs = Mixture(parts, config.weights or [1.0] * len(parts)) if len(parts) > 1 else parts[0]
     folder.require_same({"the training data": f"{len(pairs)} pairs, checksum {pairs.digest[:12]}"})
-    # Padding decides which batch belongs to a step, so a run keeps it on any later device.
-    fixed_shapes = folder.record.setdefault("fixed_shapes", config.use_xla or BACKEND == "jax")
-    return TokenBatches(pairs, recipe_of(config).batch_tokens, config.seed, fixed_shapes)
+    return TokenBatches(
+        pairs,
+        recipe_of(config).batch_tokens,
+        config.seed,
+        fixed_shapes=bool(config.use_xla) or BACKEND == "jax",
+        by_buckets=folder.record.get("fixed_shapes", False),  # Only format 1 recorded this.
+    )
 
 
 def translator_options(

@@ -64,9 +64,7 @@ def train(config: TrainingConfig) -> Translator:
     corpora, validation = open_corpora(config)
 
     with interrupts_delivered(), _opened(config.output) as folder:
-        # A run of format 1 goes on by the recipe that it began with: the parent's own.
-        is_gentle = folder.record.setdefault("fine_tuning_recipe", not folder.has_progress())
-        config = with_defaults(config, parent, is_gentle)
+        config = with_defaults(config, folder, parent)
         check_config(config)  # The parent may have brought another preset.
         arguments, recipe = model_arguments(config, parent), recipe_of(config)
         if parent and folder.record.get("format_version") == 1:
@@ -101,14 +99,16 @@ def train(config: TrainingConfig) -> Translator:
         trained = sum(math.prod(weight.shape) for weight in model.trainable_weights)
         say(
             f"Training {trained:,} parameters with {model.vocabulary_size} pieces "
-            f"on {devices.description}{', with XLA' if config.use_xla else ''}: "
+            f"on {devices.description}{', with XLA' if config.use_xla else ''}"
+            f"{'' if config.precision == 'float32' else f', in {config.precision}'}: "
             f"{total_steps} steps, {batches.steps_per_epoch} an epoch."
         )
         selection = ModelSelection(
             folder, candidate, recipe.checkpoint_every, *monitors, config.patience
         )
         del parent
-        _run_steps(config, folder, model, batches, selection, total_steps)
+        with devices.while_fitting():
+            _run_steps(config, folder, model, batches, selection, total_steps)
     return Translator.load(config.output) if is_chief() else candidate
 
 

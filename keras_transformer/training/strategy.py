@@ -3,15 +3,19 @@
 import contextlib
 import json
 import os
+import warnings
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_transformer.backend import BACKEND
+from keras_transformer.backend.hardware import has_gpu, shard_count, unusable_gpu
 from keras_transformer_runtime.errors import InputError
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
+
+_CUDA_PACKAGES = {"tensorflow": "'tensorflow[and-cuda]'", "jax": "'jax[cuda12]'", "torch": "torch"}
 
 
 class Devices(NamedTuple):
@@ -21,11 +25,25 @@ class Devices(NamedTuple):
     def scope(self) -> Any:
         return self.strategy.scope() if self.strategy else contextlib.nullcontext()
 
+    def while_fitting(self) -> Any:
+        """A model remembers TensorFlow's strategy, but not Keras's distribution."""
+        return self.scope() if BACKEND == "jax" else contextlib.nullcontext()
+
 
 def choose_devices() -> Devices:
     """The workers of TF_CONFIG, the enclosing strategy, all visible GPUs, or the CPU."""
+    if gpu := unusable_gpu():
+        warnings.warn(
+            f"Training on the CPU: the driver lists a GPU ({gpu}), but {BACKEND} cannot load its "
+            f"CUDA libraries. Try: pip install {_CUDA_PACKAGES[BACKEND]}",
+            stacklevel=3,
+        )
+    if BACKEND == "jax" and shard_count() > 1:
+        distribution = keras.distribution.distribution() or keras.distribution.DataParallel()
+        names = ", ".join(distribution.device_mesh.devices.flat)
+        return Devices(distribution, f"{names} (jax, {type(distribution).__name__})")
     if BACKEND != "tensorflow":
-        return Devices(None, f"{keras.distribution.list_devices()[0]} ({BACKEND})")
+        return Devices(None, f"{'the GPU' if has_gpu() else 'the CPU'} ({BACKEND})")
     if tf.distribute.has_strategy():
         strategy = tf.distribute.get_strategy()
     elif worker_count() > 1:

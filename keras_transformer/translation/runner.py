@@ -11,11 +11,12 @@ from keras import ops
 
 from keras_transformer.backend import BACKEND, Tensor
 from keras_transformer.backend.compiling import Programs
-from keras_transformer.backend.hardware import MOST_LANES, has_gpu, lane_count
-from keras_transformer.data.batches import bucket_length, cut_by_budget, padded, teacher_forcing
+from keras_transformer.backend.hardware import has_gpu, lane_count, prefers_xla
+from keras_transformer.data.batches import padded, teacher_forcing
+from keras_transformer.data.shapes import bucket_length, cut_by_budget
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.optimization.loss import smoothed_cross_entropy
-from keras_transformer_runtime.machine import core_count
+from keras_transformer_runtime.machine import MOST_LANES, core_count
 from keras_transformer_runtime.search_options import SearchOptions
 from keras_transformer_runtime.text_translator import Rows
 from keras_transformer_runtime.vocabulary import Vocabulary, suppressed_ids
@@ -36,7 +37,7 @@ class Runner:
     def __init__(self, model: Transformer, vocabulary: Vocabulary) -> None:
         self._model, self._ids = model, vocabulary.special_ids
         self._suppressed = suppressed_ids(vocabulary)
-        self._fixed_shapes = BACKEND == "jax" or (model.use_xla and has_gpu())
+        self._fixed_shapes = prefers_xla()
         self._programs = Programs(model)
 
     def search(

@@ -11,17 +11,15 @@ from types import ModuleType
 from typing import Any
 
 from keras_transformer_runtime.ctranslate2_translator import CTranslate2Translator, is_export
+from keras_transformer_runtime.machine import tune_for_cpu
 
 
 def library(*, trains: bool = False, allows_lanes: bool = True) -> ModuleType:
     """`keras_transformer`. A program that has loaded Keras already keeps its own settings."""
     if "keras" not in sys.modules:
-        # oneDNN speeds up large products, but its cost for each op slows decoding down.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1" if trains else "0")
+        tune_for_cpu(trains=trains, lanes=allows_lanes)
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-        hardware = _imported_quietly("keras_transformer.backend.hardware")
-        if allows_lanes and hardware.suits_lanes():
-            os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+        _imported_quietly("keras_transformer")
     return importlib.import_module("keras_transformer")
 
 

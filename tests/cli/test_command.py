@@ -175,6 +175,7 @@ def test_search_options_are_flags(command, trained):
 def test_the_launcher_sets_variables_unless_the_user_has(trains, given, expected, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(given))
     monkeypatch.delitem(sys.modules, "keras")
+    monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
     library(trains=trains)
     assert os.environ["TF_ENABLE_ONEDNN_OPTS"] == expected
     assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"

@@ -23,15 +23,17 @@ def numbered_pairs(lengths):
     st.lists(st.tuples(st.integers(1, 40), st.integers(1, 40)), min_size=1, max_size=60),
     st.integers(41, 300),
     st.integers(0, 3),
-    st.booleans(),
+    st.sampled_from([{}, {"fixed_shapes": True}, {"by_buckets": True}]),
 )
-def test_an_epoch_holds_each_pair_once_within_the_budget(lengths, budget, epoch, fixed_shapes):
-    batches = TokenBatches(numbered_pairs(lengths), budget, 5, fixed_shapes)
+def test_an_epoch_holds_each_pair_once_within_the_budget(lengths, budget, epoch, padding):
+    batches = TokenBatches(numbered_pairs(lengths), budget, 5, **padding)
     seen = []
     for x, y in batches.between(
         epoch * batches.steps_per_epoch, (epoch + 1) * batches.steps_per_epoch
     ):
-        assert x["encoder_token_ids"].size <= budget and y.size <= budget
+        for ids in (x["encoder_token_ids"], y):
+            needed = ids.any(axis=0).sum() * ids.any(axis=1).sum()
+            assert (needed if "fixed_shapes" in padding else ids.size) <= budget
         for rows in zip(*x.values(), y, strict=True):
             source, late, target = (np.trim_zeros(row).tolist() for row in rows)
             if source:
@@ -53,17 +55,30 @@ def test_a_batch_depends_on_seed_and_step_alone_and_has_little_padding():
     first, second, other = (TokenBatches(pairs, 2000, seed) for seed in (1, 1, 2))
     targets = [y for _, y in first.between(0, 300)]
     np.testing.assert_array_equal(second.at(250)[1], targets[250])
-    assert (
-        set(other.members(0)) != set(first.members(0)) != set(first.members(first.steps_per_epoch))
-    )
+    later = first.at(first.steps_per_epoch)[1]
+    assert set(other.at(0)[1][:, 0]) != set(targets[0][:, 0]) != set(later[:, 0])
     assert sum(map(np.count_nonzero, targets)) / sum(y.size for y in targets) > 0.95
 
 
-def test_fifty_lengths_give_no_more_shapes_than_buckets():
+def test_runs_of_format_1_keep_their_buckets():
     lengths = np.random.default_rng(0).integers(1, 63, (50, 2))
-    batches = TokenBatches(numbered_pairs(lengths), 128, 0, fixed_shapes=True)
+    batches = TokenBatches(numbered_pairs(lengths), 128, 0, by_buckets=True)
     shapes = {ids.shape for x, y in batches.between(0, 100) for ids in (*x.values(), y)}
     assert shapes <= {(128 // width, width) for width in (8, 16, 24, 32, 48, 64)}
+
+
+def test_a_few_fixed_shapes_hold_the_same_pairs_with_little_more_padding():
+    source = np.random.default_rng(0).lognormal(3, 0.7, 20_000).clip(4, 250).astype(int)
+    pairs = numbered_pairs(np.stack([source, source + source % 5], 1))
+    plain, fixed = (TokenBatches(pairs, 5000, 0, fixed_shapes) for fixed_shapes in (False, True))
+    assert fixed.steps_per_epoch == plain.steps_per_epoch
+    shapes = set()
+    for step in range(plain.steps_per_epoch):
+        tight, loose = plain.at(step)[1], fixed.at(step)[1]
+        np.testing.assert_array_equal(loose[loose > 0], tight[tight > 0])
+        assert loose.size <= 1.3 * 5000
+        shapes.add(loose.shape)
+    assert len(shapes) <= 16
 
 
 def test_the_cache_is_reused_until_its_input_changes_or_it_is_damaged(tokenizer, tmp_path):

@@ -22,6 +22,7 @@ def test_layers_model_loss_and_search_agree_with_tensorflow(backend, tmp_path):
     [
         "layers/test_options.py",
         "layers/test_masks.py",
+        "layers/test_fused_attention.py",
         "layers/test_attention_methods.py",
         "decoding/test_rules.py",
         "models/test_descendants.py",

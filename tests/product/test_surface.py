@@ -15,6 +15,7 @@ import keras_transformer as kt
 from keras_transformer.decoding.step import SearchResult
 from keras_transformer.translation.evaluation import Evaluation
 from keras_transformer.translation.translator import AttentionMaps
+from keras_transformer_runtime import tune_for_cpu
 from keras_transformer_runtime.command.commands import COMMANDS
 from keras_transformer_runtime.ctranslate2_translator import CTranslate2Translator
 from keras_transformer_runtime.text_translator import Hypothesis
@@ -65,6 +66,7 @@ def surface():
         module = values.pop(space)
         values |= {f"{space}.{name}": getattr(module, name) for name in module.__all__}
     values |= {kind.__name__: kind for kind in (*RESULT_TYPES, CTranslate2Translator)}
+    values["tune_for_cpu"] = tune_for_cpu
     lines = {line for name, value in values.items() for line in members(name, value)}
     return lines | {line for command in COMMANDS for line in flags(command)}
 

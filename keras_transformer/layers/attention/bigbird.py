@@ -53,7 +53,9 @@ class BigBird(BlockSparse):
         )
         drawn = []
         for part, row in enumerate(numbers):  # One from each part of them, so that none repeats
-            start, stop = (left * edge // self.random_blocks for edge in (part, part + 1))
+            # LiteRT's converter loses the shape of a product with 0.
+            start = left * part // self.random_blocks if part else ops.zeros_like(left)
+            stop = left * (part + 1) // self.random_blocks
             number = take_rows(ops.convert_to_tensor(row, "int32"), ops.mod(blocks, _PERIOD))
             place = start + ops.mod(number, ops.maximum(stop - start, 1))
             block = ops.where(

@@ -30,10 +30,12 @@ class Blockwise(Dense):
         reach = block_count(self.window - 1, size) if self.window else 0
         if self.window:
             rounds = smaller(reach + 1 if context.causal else 2 * reach + 1, key_blocks)
+        # Whole turns keep the sum above 0, where ONNX's remainder is the same as ours.
+        first = indices(block_count(queries, size)) - reach + reach * key_blocks
         tiling = Tiling(
             size,
             rounds,
-            lambda turn: ops.mod(indices(block_count(queries, size)) - reach + turn, key_blocks),
+            lambda turn: ops.mod(first + turn, key_blocks),
             lambda tile: self.reaches(tile.query_index, tile.key_index),
         )
         return attend_in_tiles(query, key, value, context, tiling)[0]

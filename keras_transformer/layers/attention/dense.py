@@ -3,6 +3,7 @@
 from keras import ops
 
 from keras_transformer.backend import Tensor
+from keras_transformer.backend.fused_attention import can_fuse, fused_attention
 from keras_transformer.backend.gradients import softmax_product
 from keras_transformer.backend.tensors import indices
 from keras_transformer.layers.attention.attention import attend, attention_scores
@@ -20,6 +21,11 @@ class Dense(AttentionMethod):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         mask, bias = self._mask_and_bias(query, key, context)
+        if context.seed is None and bias is None and can_fuse(query, value):
+            # The fastest kernels take no mask, but can be causal by themselves.
+            if self._mask_and_bias(query, key, context._replace(causal=False))[0] is None:
+                return fused_attention(query, key, value, None, context.causal)
+            return zero_without_keys(fused_attention(query, key, value, mask, False), mask)
         # The written-out gradient knows nothing of dropout, or of one memory for all rows.
         if context.training and context.seed is None and value.shape[0] == query.shape[0]:
             outputs = softmax_product(attention_scores(query, key, mask, bias), value)

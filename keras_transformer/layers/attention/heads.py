@@ -36,6 +36,9 @@ def join_heads(dense: Any, heads: Tensor) -> Tensor:
 
 def swap_heads(tensor: Tensor) -> Tensor:
     """(batch, length, heads, size) <-> (batch, heads, length, size)."""
+    sizes = tuple(tensor.shape[1:3])
+    if sizes in ((None, 1), (1, None)):  # tf2onnx turns this transpose into a wrong reshape.
+        return ops.expand_dims(ops.squeeze(tensor, 1 + sizes.index(1)), 1 + sizes.index(None))
     return ops.transpose(tensor, (0, 2, 1, 3))
 
 

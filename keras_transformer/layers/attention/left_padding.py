@@ -24,11 +24,11 @@ def without_left_padding(attend: Callable[..., Tensor]) -> Callable[..., Tensor]
         real = ops.logical_and(real, context.key_mask)
         shift = ops.expand_dims(ops.cast(ops.argmax(ops.cast(real, "int32"), axis=1), "int32"), 1)
         order = ops.mod(indices(length) + shift, length)
-        positions = take_per_row(context.key_positions + 0 * order, order)
+        positions = take_per_row(context.key_positions + ops.zeros_like(order), order)
         context = context._replace(
             key_mask=take_per_row(real, order), query_positions=positions, key_positions=positions
         )
         outputs = attend(method, *(take_positions(x, order) for x in (query, key, value)), context)
-        return take_positions(outputs, ops.mod(indices(length) - shift, length))
+        return take_positions(outputs, ops.mod(indices(length) + length - shift, length))
 
     return shifted

@@ -38,9 +38,8 @@ class BlockSparse(AttentionMethod):
         blocks = ops.expand_dims(indices(block_count(length, size)), 1)
         counts = ops.expand_dims(block_count(ends, size), 0)
         chosen = self._key_blocks(blocks, counts, context.causal)
-        table = ops.stack(
-            [each + 0 * (blocks + counts) for each in chosen]
-        )  # (rounds, blocks, batch)
+        zeros = ops.zeros_like(blocks + counts)
+        table = ops.stack([each + zeros for each in chosen])  # (rounds, blocks, batch)
         is_earlier = np.tri(len(chosen), k=-1, dtype=bool)[:, :, None, None]
         repeats = ops.any(
             ops.logical_and(ops.equal(ops.expand_dims(table, 1), table), is_earlier), 1

@@ -65,11 +65,11 @@ def attend_in_tiles(
     def one_round(turn: Tensor, query: Tensor, key: Tensor, value: Tensor) -> _Round:
         rows, wanted = indices(block_count(queries, size)), tiling.key_blocks(turn)
         columns = ops.clip(wanted, 0, block_count(keys, size) - 1)
+        places = (_index_of(rows, size), _index_of(wanted, size))
         positions = [context.query_positions, context.key_positions]
         if context.key_positions is not None:
-            positions = [_split_positions(each, size) for each in positions]
-            positions[1] = _take_blocks(positions[1], columns)
-        tile = Tile(_index_of(rows, size), _index_of(wanted, size), *positions)
+            positions = [_positions_at(*pair) for pair in zip(positions, places, strict=True)]
+        tile = Tile(*places, *positions)
         mask = all_of(
             ops.expand_dims(ops.logical_and(tile.key_index >= 0, tile.key_index < keys), -2),
             distances(tile.query_index, tile.key_index) >= 0 if context.causal else None,
@@ -106,6 +106,11 @@ def block_count(length: Any, size: Any) -> Any:
     return (length + size - 1) // size
 
 
+def _missing(length: Any, size: Any) -> Any:
+    """What the last block lacks. In ONNX, `-length % size` would be negative."""
+    return block_count(length, size) * size - length
+
+
 def _forward(
     tiles: Callable[[Tensor], _Round], rounds: Any, query: Tensor, width: int, dropout: float
 ) -> tuple[Tensor, Tensor]:
@@ -121,7 +126,7 @@ def _forward(
 
     zeros = ops.zeros_like(query[..., :1], "float32")
     # A maximum that starts above MASKED gives masked keys a weight of exactly 0.
-    start = (zeros + MASKED / 2, zeros, zeros * ops.zeros((width,), "float32"))
+    start = (zeros + MASKED / 2, zeros, ops.tile(zeros, (1, 1, 1, 1, width)))
     top, sums, outputs = _repeat(rounds, add_round, start)
     sums = ops.maximum(sums, 1.0)  # Only a query without keys sums to less.
     return outputs / sums, top + ops.log(sums)
@@ -200,15 +205,17 @@ def _add_by_block(tensor: Tensor, blocks: Tensor, count: Any) -> Tensor:
     return ops.reshape(sums, (count, batch, *rest))
 
 
-def _split_positions(positions: Tensor, size: Any) -> Tensor:
-    """(batch, length) -> (blocks, batch, 1, size)."""
-    return ops.squeeze(split_blocks(ops.expand_dims(ops.expand_dims(positions, 1), 3), size), -1)
+def _positions_at(positions: Tensor, index: Tensor) -> Tensor:
+    """Of (batch, length), at (blocks, batch or 1, 1, size). Beyond either end they are any."""
+    batch, length = ops.shape(positions)
+    row_starts = ops.reshape(indices(batch) * length, (1, -1, 1, 1))
+    return take_rows(ops.reshape(positions, (-1,)), row_starts + ops.clip(index, 0, length - 1))
 
 
 def split_blocks(tensor: Tensor, size: Any) -> Tensor:
     """(batch, heads, length, width) -> (blocks, batch, heads, size, width), padded with zeros."""
     batch, heads, length, width = ops.shape(tensor)
-    padded = ops.pad(tensor, [(0, 0), (0, 0), (0, -length % size), (0, 0)])
+    padded = ops.pad(tensor, [(0, 0), (0, 0), (0, _missing(length, size)), (0, 0)])
     blocks = ops.reshape(padded, (batch, heads, block_count(length, size), size, width))
     return ops.transpose(blocks, (2, 0, 1, 3, 4))
 
@@ -233,7 +240,8 @@ def _tile_mask(
     queries, height = (1, 1) if mask.shape[2] == 1 else (query_count, size)
     keys, width = (1, 1) if mask.shape[3] == 1 else (key_count, size)
     mask = ops.broadcast_to(mask, (batch, heads, queries, keys))
-    mask = ops.pad(mask, [(0, 0), (0, 0), (0, -queries % height), (0, -keys % width)])
+    missing = [(0, _missing(queries, height)), (0, _missing(keys, width))]
+    mask = ops.pad(mask, [(0, 0), (0, 0), *missing])
     row_count, column_count = block_count(queries, height), block_count(keys, width)
     mask = ops.reshape(mask, (batch * heads, row_count, height, column_count, width))
     mask = ops.transpose(mask, (1, 3, 0, 2, 4))

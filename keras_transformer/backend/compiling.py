@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -66,6 +66,13 @@ class Programs:
         return self._programs[key]
 
 
+@contextlib.contextmanager
+def _executor() -> Iterator[None]:
+    """Runs a graph's ops one by one: those of decoding are too small to hand between threads."""
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        yield
+
+
 def _compiled(
     function: Callable[..., Any], weights: list[keras.Variable], dtypes: Sequence[str], xla: bool
 ) -> Callable[..., Any]:
@@ -76,7 +83,8 @@ def _compiled(
             return xla_function(function)
         signature = [tf.TensorSpec([None, None], dtype) for dtype in dtypes]
         graph = tf.function(lambda *arrays: function(*arrays), signature, autograph=False)
-        return graph.get_concrete_function()  # Which is quicker to call
+        with _executor():
+            return _executor()(graph.get_concrete_function())  # Which is quicker to call
 
     @jax.jit  # It would otherwise compile the weights of the first call in as constants.
     def pure(values: list[Tensor], *arrays: Tensor) -> Any:

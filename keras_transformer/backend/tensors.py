@@ -60,6 +60,13 @@ def transposed(matrices: Tensor) -> Tensor:
     return ops.transpose(matrices, (*leading, columns, rows))
 
 
+def times_transposed(left: Tensor, right: Tensor) -> Tensor:
+    """left rightᵀ. Inside a decoding loop, TensorFlow would otherwise copy `right` first."""
+    if BACKEND == "tensorflow":
+        return tf.matmul(left, right, transpose_b=True)
+    return ops.matmul(left, transposed(right))
+
+
 def smaller(first: Any, second: Any) -> Any:
     """The minimum of two sizes, which stays a Python number if both are."""
     both_known = isinstance(first, int) and isinstance(second, int)

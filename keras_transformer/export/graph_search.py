@@ -5,11 +5,11 @@ import tensorflow as tf
 import tensorflow_text
 
 from keras_transformer.backend import Tensor
-from keras_transformer.backend.hardware import MOST_LANES
 from keras_transformer.export.graph_strings import replace
 from keras_transformer.models.copies import portable
 from keras_transformer.translation.runner import SEARCH_BUDGET
 from keras_transformer.translation.translator import Translator
+from keras_transformer_runtime.machine import MOST_LANES
 from keras_transformer_runtime.search_options import MAX_EXTRA_TOKENS, SearchOptions
 from keras_transformer_runtime.text.patterns import SPACES
 from keras_transformer_runtime.text_translator import NO_TRANSLATION

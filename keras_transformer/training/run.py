@@ -28,6 +28,7 @@ from keras_transformer.training.corpus_report import count_faults, show_first_pa
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.identity import run_facts
 from keras_transformer.training.monitors import TensorBoard
+from keras_transformer.training.parent import original_parent
 from keras_transformer.training.preparation import (
     encoded_corpora,
     find_tokenizer,
@@ -64,6 +65,7 @@ def train(config: TrainingConfig) -> Translator:
     corpora, validation = open_corpora(config)
 
     with interrupts_delivered(), _opened(config.output) as folder:
+        parent = original_parent(config, folder, parent)
         config = with_defaults(config, folder, parent)
         check_config(config)  # The parent may have brought another preset.
         arguments, recipe = model_arguments(config, parent), recipe_of(config)

@@ -191,3 +191,10 @@ def test_a_users_loss_trains_like_the_built_in_one():
         model.compile(keras.optimizers.Adam(0.1, epsilon=1e-3), loss, label_smoothing=0.0)
         model.fit(x, y, epochs=2, shuffle=False, verbose=0)
     assert_close(models[0].get_weights(), models[1].get_weights(), 1e-4)
+
+
+def test_a_recipes_weight_decay_shrinks_weights_by_its_product_with_the_rate():
+    weight = keras.Variable(np.array([2.0, -4.0], "float32"))
+    optimizer = Recipe(warmup_steps=0, learning_rate=0.1, weight_decay=0.5).optimizer(16)
+    optimizer.apply([keras.ops.zeros(2)], [weight])
+    assert_close(weight, np.array([2.0, -4.0]) * (1 - 0.1 * 0.5))

@@ -10,7 +10,7 @@ from helpers import ROOT, assert_close
 
 import keras_transformer as kt
 
-SHIPPED_MODEL = ROOT / "saved_models/multi30k_en_de"
+FIRST_MODEL = ROOT / "tests/fixtures/multi30k_en_de-v1"
 RECORDED = json.loads((ROOT / "tests/fixtures/multi30k_en_de.json").read_bytes())
 TRAINING_FOLDER = ROOT / "tests/fixtures/training-v1"
 # A rate that drops nothing still gives the checkpoints their random state.
@@ -57,13 +57,9 @@ def test_a_stored_checkpoint_restores_each_dropout_seed_to_its_own_layer(tmp_pat
 
 
 @pytest.fixture(scope="module")
-def shipped(tmp_path_factory):
-    """As it was released, in format 1."""
-    folder = shutil.copytree(SHIPPED_MODEL, tmp_path_factory.mktemp("shipped"), dirs_exist_ok=True)
-    shutil.copy(
-        TRAINING_FOLDER.with_name("multi30k_en_de.translator-v1.json"), folder / "translator.json"
-    )
-    return kt.Translator.load(folder)
+def shipped():
+    """The model that the first release included."""
+    return kt.Translator.load(FIRST_MODEL)
 
 
 def test_the_shipped_model_gives_its_recorded_translations_and_scores(shipped):
@@ -83,7 +79,8 @@ def test_the_recorded_scores_follow_from_the_shipped_weights_by_the_papers_equat
         assert total / ((5 + len(logits)) / 6) ** 1.5 == pytest.approx(score, abs=1e-3)
 
 
-def test_the_shipped_model_is_small_and_holds_no_optimizer(shipped):
-    size = sum(file.stat().st_size for file in SHIPPED_MODEL.iterdir())
+def test_the_included_model_is_small_and_holds_no_optimizer():
+    folder = ROOT / "saved_models/multi30k_en_de"
+    size = sum(file.stat().st_size for file in folder.iterdir())
     # Adam's two moments would triple the 4 bytes of each weight.
-    assert size < 5 * shipped.model.count_params() < 25e6
+    assert size < 5 * kt.Translator.load(folder).model.count_params() < 25e6

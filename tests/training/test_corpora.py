@@ -135,6 +135,27 @@ def test_a_fine_tuning_run_of_format_1_resumes_by_its_own_recipe(tmp_path):
     assert not (resumed.split_sentences or resumed.protect)
 
 
+@pytest.mark.parametrize("has_model", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_fine_tuning_run_resumes_after_its_parent_was_replaced(has_model, tmp_path):
+    stored = ROOT / "tests/fixtures/fine-tuning-v1"
+    folder = shutil.copytree(stored, tmp_path / "run")
+    (folder / "checkpoints/step-00000004.npz").unlink()
+    if not has_model:
+        (folder / "model.keras").unlink()
+    options = {"steps": 4, "checkpoint_every": 2, "warmup_steps": 1, "tensorboard": False}
+    options |= {"output": folder, "table": stored.with_name("pairs.tsv"), "dropout": 1e-9}
+    with pytest.warns(UserWarning, match="not the model that this run began from"):
+        resumed = kt.train(
+            kt.TrainingConfig(init_from=ROOT / "saved_models/multi30k_en_de", **options)
+        )
+    sides = list(zip(*kt.Corpus.from_table(options["table"]), strict=True))
+    assert resumed.score(*sides) == pytest.approx(
+        kt.Translator.load(stored).score(*sides), abs=1e-3
+    )
+    with pytest.raises(kt.InputError, match="Cannot resume"):  # Another name is another intention.
+        kt.train(kt.TrainingConfig(init_from=ROOT / "tests/fixtures/multi30k_en_de-v1", **options))
+
+
 def test_a_sentencepiece_model_with_its_default_ids_learns(pairs, corpus, tmp_path):
     own_tokenizer([text for pair in pairs for text in pair], vocab_size=90).save(
         tmp_path / "own.model"

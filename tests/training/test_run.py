@@ -214,3 +214,17 @@ def test_a_finished_run_takes_new_search_settings_and_mends_a_cut_model(
     assert_close(
         kt.train(kt.TrainingConfig(**options)).model.get_weights(), translator.model.get_weights()
     )
+
+
+def test_validation_beams_rank_by_that_search_and_start_the_ranking_afresh(
+    trained, corpus, pairs, tmp_path, capsys
+):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    options = SMALL_RUN | {"hidden_dim": 32, "intermediate_dim": 64, "dropout": 0.0}
+    options |= {"steps": 400, "checkpoint_every": 200, "batch_tokens": 400, "validation_beams": 3}
+    translator = kt.train(kt.TrainingConfig(output=folder, **corpus, **options))
+    assert "BLEU (3 beams)" in capsys.readouterr().out
+    scores = json.loads((folder / "training.json").read_text())["validations"]
+    assert "step 200" not in scores
+    result = translator.evaluate(*zip(*pairs[:20], strict=True), num_beams=3)
+    assert result.bleu == pytest.approx(max(bleu for bleu, _ in scores.values()))

@@ -6,7 +6,7 @@ Attention(Q, K, V) = softmax(Q Kᵀ / √dₖ) V
 from keras import ops
 
 from keras_transformer.backend import Tensor
-from keras_transformer.backend.tensors import softmax, transposed
+from keras_transformer.backend.tensors import softmax, times_transposed
 from keras_transformer.layers.attention.heads import check_heads, per_head, swap_heads
 from keras_transformer.layers.dropout import drop
 from keras_transformer.layers.masks import MASKED, attention_mask_of, zero_without_keys
@@ -32,7 +32,7 @@ def attention_scores(
 ) -> Tensor:
     """Q Kᵀ / √dₖ + bias in float32, and very low where the mask is False: (..., queries, keys)."""
     # Scaling before the product keeps float16 in range.
-    scores = ops.cast(per_head(query * query.shape[-1] ** -0.5, transposed(key)), "float32")
+    scores = ops.cast(per_head(query * query.shape[-1] ** -0.5, key, times_transposed), "float32")
     if mask is not None:
         # The mask is smaller than the scores, and a sum costs nothing in the backward pass.
         bias = ops.where(mask, ops.zeros((), "float32") if bias is None else bias, MASKED)

@@ -1,5 +1,6 @@
 """Between (batch, length, width) and (batch, heads, length, size)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -47,14 +48,14 @@ def take_positions(heads: Tensor, order: Tensor) -> Tensor:
     return swap_heads(take_per_row(swap_heads(heads), order))
 
 
-def per_head(left: Tensor, right: Tensor) -> Tensor:
+def per_head(left: Tensor, right: Tensor, times: Callable = ops.matmul) -> Tensor:
     """Each head's matrix product, where a group of `left`'s heads may share one of `right`'s."""
     if len(left.shape) != 4 or left.shape[1] == right.shape[1]:
-        return ops.matmul(left, right)
+        return times(left, right)
     # A group's rows go one below the other, so that the shared cache is never copied.
     (batch, heads, rows, inner), groups = ops.shape(left), right.shape[1]
-    product = ops.matmul(ops.reshape(left, (batch, groups, heads // groups * rows, inner)), right)
-    return ops.reshape(product, (batch, heads, rows, ops.shape(right)[3]))
+    product = times(ops.reshape(left, (batch, groups, heads // groups * rows, inner)), right)
+    return ops.reshape(product, (batch, heads, rows, ops.shape(product)[3]))
 
 
 def for_each_head(shared: Tensor, num_heads: int) -> Tensor:

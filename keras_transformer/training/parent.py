@@ -1,0 +1,41 @@
+"""A resumed fine-tuning run, when the model that it began from has since been replaced."""
+
+import inspect
+import warnings
+
+from keras_transformer.models.presets import preset_named
+from keras_transformer.models.transformer import Transformer
+from keras_transformer.training.folder import TrainingFolder
+from keras_transformer.translation.model_folder import has_sound_model
+from keras_transformer.translation.translator import Translator
+from keras_transformer_runtime.settings import checksums_of, read_tokenizer
+from keras_transformer_runtime.training_config import TrainingConfig
+
+
+def original_parent(
+    config: TrainingConfig, folder: TrainingFolder, parent: Translator | None
+) -> Translator | None:
+    """`parent`, or else its like from the run's own files. A checkpoint will bring the weights."""
+    name = str(config.init_from or "")
+    is_same_name = folder.record.setdefault("init_from", name) == name
+    if not (parent and is_same_name and folder.has_progress()):
+        return parent
+    tokenizer = read_tokenizer(folder.path)
+    if checksums_of(tokenizer) == checksums_of(parent.tokenizer):
+        return parent
+    warnings.warn(
+        f"{name} is not the model that this run began from. The run goes on from its own "
+        "checkpoint; to fine-tune that model, choose another `output`.",
+        stacklevel=3,
+    )
+    if has_sound_model(folder.path):
+        return Translator.load(folder.path)
+    facts = folder.record["identity"]
+    preset, names = facts["`preset`"], inspect.signature(Transformer).parameters
+    arguments = {name: facts[f"`{name}`"] for name in names if f"`{name}`" in facts}
+    arguments |= tokenizer.special_ids.as_model_arguments()
+    model = Transformer.from_preset(preset, tokenizer.vocabulary_size, **arguments)
+    recipe = preset_named(preset).recipe
+    return Translator(
+        model, tokenizer, num_beams=recipe.num_beams, length_penalty=recipe.length_penalty
+    )

@@ -33,6 +33,24 @@ def batches(job: SimpleNamespace) -> dict[str, list[list[np.ndarray]]]:
     }
 
 
+def learning_works(
+    job: SimpleNamespace, train: Callable[..., object], summed_loss: Callable[..., float]
+) -> Work:
+    """A work trains on its batches, or writes the validation loss of a token to `job.result`."""
+    works = batches(job) | {"first": []}
+
+    def do(work: str) -> None:
+        if work == "validation":
+            tokens = sum(np.count_nonzero(batch[2]) for batch in works[work])
+            total = sum(float(summed_loss(*batch)) for batch in works[work])
+            Path(job.result).write_text(str(total / tokens))
+        else:
+            for batch in works[work]:
+                train(*batch)
+
+    return do
+
+
 def sequences(job: SimpleNamespace, work: str) -> np.ndarray:
     """The input of a layer: `job.tokens` in rows of the length that ends the work's name."""
     length = 128 if work == "first" else int(work.split()[-1])

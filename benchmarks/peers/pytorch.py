@@ -1,7 +1,7 @@
 """PyTorch's `nn.Transformer`, with dropout where the paper has it and the fused Adam."""
 
 import torch
-from protocol import batches, serve
+from protocol import batches, learning_works, serve
 from torch import nn
 
 
@@ -35,7 +35,7 @@ class Translation(nn.Module):
         x = self.embedding(ids) * self.embedding.embedding_dim**0.5
         return self.dropout(x + self.positions[: ids.shape[1]])
 
-    def forward(self, source, late, target):
+    def forward(self, source, late, target, smoothing=0.1):
         length = late.shape[1]
         states = self.stacks(
             self.embed(source),
@@ -47,7 +47,7 @@ class Translation(nn.Module):
         )
         logits = states.flatten(0, 1) @ self.embedding.weight.T
         return nn.functional.cross_entropy(
-            logits, target.flatten(), ignore_index=0, label_smoothing=0.1
+            logits, target.flatten(), ignore_index=0, label_smoothing=smoothing
         )
 
 
@@ -70,4 +70,28 @@ def training(job):
     return train
 
 
-serve(training=training)
+def learning(job):
+    model = Translation(**job.shape)
+    optimizer = torch.optim.Adam(model.parameters(), job.peak_rate, (0.9, 0.98), 1e-9, fused=True)
+
+    def share_of_peak(step):
+        progress = (step + 1) / job.warmup_steps
+        return min(progress, progress**-0.5)
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
+
+    def train(*batch):
+        optimizer.zero_grad()
+        model.train()(*(torch.from_numpy(ids).long() for ids in batch)).backward()
+        optimizer.step()
+        schedule.step()
+
+    @torch.no_grad()
+    def summed_loss(*batch):
+        mean = model.eval()(*(torch.from_numpy(ids).long() for ids in batch), smoothing=0.0)
+        return mean * (batch[2] > 0).sum()
+
+    return learning_works(job, train, summed_loss)
+
+
+serve(training=training, learning=learning)

@@ -40,7 +40,8 @@ def translation_dataset(
         start_step: Begin at this batch, to continue a run.
         steps: End before this batch. By default the dataset is an epoch long, and each pass
             through it continues with the next epoch.
-        fixed_shapes: Pad batches to a few shapes, for XLA. By default on with a GPU or JAX.
+        fixed_shapes: Pad batches beyond `batch_tokens` to a few shapes, for XLA. By default on
+            with a GPU or JAX.
         cache_folder: Keep a `Corpus`'s ids there, not in memory, and reuse them.
 
     Returns:

@@ -8,7 +8,12 @@ from keras_transformer.models.transformer import Transformer
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.translation.model_folder import has_sound_model
 from keras_transformer.translation.translator import Translator
-from keras_transformer_runtime.settings import checksums_of, read_tokenizer
+from keras_transformer_runtime.settings import (
+    SETTINGS_FILE,
+    checksums_of,
+    read_settings,
+    read_tokenizer,
+)
 from keras_transformer_runtime.training_config import TrainingConfig
 
 
@@ -35,6 +40,8 @@ def original_parent(
     arguments = {name: facts[f"`{name}`"] for name in names if f"`{name}`" in facts}
     arguments |= tokenizer.special_ids.as_model_arguments()
     model = Transformer.from_preset(preset, tokenizer.vocabulary_size, **arguments)
+    if (folder.path / SETTINGS_FILE).exists():
+        return Translator(model, tokenizer, **read_settings(folder.path).options())
     recipe = preset_named(preset).recipe
     return Translator(
         model, tokenizer, num_beams=recipe.num_beams, length_penalty=recipe.length_penalty

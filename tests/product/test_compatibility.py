@@ -19,18 +19,22 @@ RUN |= {"vocabulary_size": 320, "batch_tokens": 100, "steps": 8, "checkpoint_eve
 RUN |= {"warmup_steps": 2, "learning_rate": 0.02, "cooldown": 0.0, "consistency_weight": 0.0}
 RUN |= {"num_beams": 4, "length_penalty": 0.6, "average_last": 5}
 RUN |= {"table": TRAINING_FOLDER.with_name("pairs.tsv"), "tensorboard": False}
+RUNS = {"training-v1": RUN, "training-v2": RUN | {"preset": "small", "protect": True}}
 
 
-def test_a_stored_training_folder_resumes_to_the_model_that_it_reached(tmp_path, capsys):
-    folder = shutil.copytree(TRAINING_FOLDER, tmp_path / "run")
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_training_folder_resumes_to_the_model_that_it_reached(name, tmp_path, capsys):
+    stored = TRAINING_FOLDER.with_name(name)
+    folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "checkpoints/step-00000008.npz").unlink()
     (folder / "model.keras").unlink()
-    resumed = kt.train(kt.TrainingConfig(output=folder, **RUN))
+    resumed = kt.train(kt.TrainingConfig(output=folder, **RUNS[name]))
     assert "Resuming from step 4" in capsys.readouterr().out
     sides = list(zip(*kt.Corpus.from_table(RUN["table"]), strict=True))
     assert resumed.score(*sides) == pytest.approx(
-        kt.Translator.load(TRAINING_FOLDER).score(*sides), abs=1e-3
+        kt.Translator.load(stored).score(*sides), abs=1e-3
     )
+    assert resumed.protect == kt.Translator.load(stored).protect == (name != "training-v1")
 
 
 def test_a_stored_checkpoint_restores_each_dropout_seed_to_its_own_layer(tmp_path):

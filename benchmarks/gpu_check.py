@@ -105,6 +105,8 @@ def benchmark(backend: str, has_gpu: bool) -> tuple[str, bool, str, float]:
 
 
 if __name__ == "__main__":
+    if missing := [name for name in ("keras", "pytest", "torch") if not find_spec(name)]:
+        sys.exit(f"{sys.executable} lacks {' and '.join(missing)}.")
     backend, has_gpu = find_backend()
     where = "the GPU" if has_gpu else "the CPU. No backend has a GPU, so this is a rehearsal"
     print(f"With {backend} on {where}.\n", flush=True)

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from keras_transformer.backend import BACKEND, Tensor
+from keras_transformer.backend.hardware import has_gpu
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
@@ -61,15 +62,15 @@ class Programs:
         weights = self._model.weights
         if len(weights) != len(self._weights) or any(map(operator.is_not, weights, self._weights)):
             self._weights, self._programs = weights, {}  # `quantize` and LoRA bring new ones.
-        if key not in self._programs:
-            self._programs[key] = _compiled(function, weights, dtypes, xla)
-        return self._programs[key]
+        if (key, xla) not in self._programs:
+            self._programs[key, xla] = _compiled(function, weights, dtypes, xla)
+        return self._programs[key, xla]
 
 
 @contextlib.contextmanager
 def _executor() -> Iterator[None]:
-    """Runs a graph's ops one by one: those of decoding are too small to hand between threads."""
-    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+    """On a CPU, runs ops one by one: those of decoding are too small to hand between threads."""
+    with tf.experimental.function_executor_type("" if has_gpu() else "SINGLE_THREADED_EXECUTOR"):
         yield
 
 

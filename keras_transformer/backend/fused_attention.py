@@ -11,6 +11,8 @@ def can_fuse(query: Tensor, value: Tensor) -> bool:
     """For (batch, heads, length, size). Keras checks the GPU and the size of a head."""
     if BACKEND == "tensorflow" or query.shape[0] != value.shape[0]:
         return False
+    if keras.config.is_flash_attention_enabled() is False:  # None means where possible.
+        return False
     if BACKEND == "torch":
         return True
     # With a mask, cuDNN has no gradient for odd lengths, and Keras does not check for that.

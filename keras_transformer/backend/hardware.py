@@ -15,8 +15,6 @@ if BACKEND == "tensorflow":
     import tensorflow as tf
 elif BACKEND == "jax":
     import jax
-else:
-    import torch
 
 OUT_OF_MEMORY: tuple[type[Exception], ...] = (MemoryError,)
 if BACKEND == "tensorflow":
@@ -25,13 +23,19 @@ if BACKEND == "tensorflow":
 
 def has_gpu() -> bool:
     if BACKEND == "tensorflow":
-        return bool(tf.config.list_physical_devices("GPU"))
-    return jax.default_backend() == "gpu" if BACKEND == "jax" else torch.cuda.is_available()
+        return bool(tf.config.get_visible_devices("GPU"))
+    if BACKEND == "jax":
+        return jax.default_backend() == "gpu"
+    return ops.zeros(()).device.type in ("cuda", "mps", "xpu")
 
 
 def unusable_gpu() -> str | None:
     """The name of a GPU that the backend does not see, although the user has not hidden it."""
-    is_hidden = BACKEND == "jax" and os.environ.get("JAX_PLATFORMS") == "cpu"
+    if BACKEND == "tensorflow":
+        is_hidden = bool(tf.config.list_physical_devices("GPU"))
+    else:
+        variable = "JAX_PLATFORMS" if BACKEND == "jax" else "KERAS_TORCH_DEVICE"
+        is_hidden = os.environ.get(variable) == "cpu"
     return None if is_hidden or has_gpu() else nvidia_gpu()
 
 
@@ -56,8 +60,13 @@ def gains_by_bfloat16() -> bool:
     return min(seconds["float32"]) > 1.3 * min(seconds["bfloat16"])
 
 
+def decodes_under_xla(model: keras.Model) -> bool:
+    """Until it is compiled, a model's `jit_compile` is Keras's judgement of the machine."""
+    return prefers_xla() and (BACKEND == "jax" or model.use_xla or model.jit_compile)
+
+
 def prefers_xla() -> bool:
-    """Whether to decode under XLA. On a CPU, TensorFlow is faster with shapes that change."""
+    """On a CPU, TensorFlow is faster without, and with shapes that change."""
     return BACKEND == "jax" or (BACKEND == "tensorflow" and has_gpu())
 
 

@@ -48,6 +48,7 @@ class TokenBatches:
         seed: Fixes the order.
         fixed_shapes: Pad each batch further, to one of a few shapes. It keeps the same pairs.
         by_buckets: Let the budget count padding up to `bucket_length`, as runs of format 1 did.
+        parts: The micro-batches of a step. On JAX, each must divide among the devices.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class TokenBatches:
         fixed_shapes: bool = False,
         *,
         by_buckets: bool = False,
+        parts: int = 1,
     ) -> None:
         self._pairs, self._seed = pairs, seed
         source, target = pairs.lengths.T
@@ -77,7 +79,7 @@ class TokenBatches:
             sizes = [(batch_tokens // width, width) for _, width in sizes]
         elif fixed_shapes:
             sizes = shared_shapes(sizes, batch_tokens)
-        shards = shard_count()
+        shards = shard_count() * parts if shard_count() > 1 else 1
         self._shapes = [
             (rows + -rows % shards, width) if fixed_shapes or by_buckets else None
             for rows, width in sizes

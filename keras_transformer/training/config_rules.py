@@ -16,7 +16,7 @@ from keras_transformer_runtime.errors import (
 )
 from keras_transformer_runtime.files import local_path
 from keras_transformer_runtime.options import names_of
-from keras_transformer_runtime.search_options import SearchOptions
+from keras_transformer_runtime.search_options import MAX_BEAMS, SearchOptions
 from keras_transformer_runtime.training_config import TrainingConfig
 
 DEFAULT_PRESET = "tiny"
@@ -57,6 +57,7 @@ def check_config(config: TrainingConfig) -> None:
     check_positive(learning_rate=config.learning_rate, clip_norm=config.clip_norm)
     if config.cooldown != 1:
         check_number(0, below=1, cooldown=config.cooldown)
+    check_number(1, below=MAX_BEAMS + 1, validation_beams=config.validation_beams)
     recipe = recipe_of(config)
     SearchOptions().overridden(num_beams=recipe.num_beams, length_penalty=recipe.length_penalty)
     if config.accumulation_steps > recipe.batch_tokens:

@@ -1,8 +1,8 @@
 """A resumed fine-tuning run, when the model that it began from has since been replaced."""
 
-import inspect
 import warnings
 
+from keras_transformer.layers.base import arguments_of
 from keras_transformer.models.presets import preset_named
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.training.folder import TrainingFolder
@@ -25,8 +25,11 @@ def original_parent(
     is_same_name = folder.record.setdefault("init_from", name) == name
     if not (parent and is_same_name and folder.has_progress()):
         return parent
-    tokenizer = read_tokenizer(folder.path)
-    if checksums_of(tokenizer) == checksums_of(parent.tokenizer):
+    tokenizer, facts = read_tokenizer(folder.path), folder.record["identity"]
+    theirs = arguments_of(parent.model)
+    arguments = {each: facts[f"`{each}`"] for each in theirs if f"`{each}`" in facts}
+    has_same_shape = all(theirs[each] == value for each, value in arguments.items())
+    if has_same_shape and checksums_of(tokenizer) == checksums_of(parent.tokenizer):
         return parent
     warnings.warn(
         f"{name} is not the model that this run began from. The run goes on from its own "
@@ -35,9 +38,7 @@ def original_parent(
     )
     if has_sound_model(folder.path):
         return Translator.load(folder.path)
-    facts = folder.record["identity"]
-    preset, names = facts["`preset`"], inspect.signature(Transformer).parameters
-    arguments = {name: facts[f"`{name}`"] for name in names if f"`{name}`" in facts}
+    preset = facts["`preset`"]
     arguments |= tokenizer.special_ids.as_model_arguments()
     model = Transformer.from_preset(preset, tokenizer.vocabulary_size, **arguments)
     if (folder.path / SETTINGS_FILE).exists():

@@ -199,6 +199,7 @@ def token_batches(
         config.seed,
         fixed_shapes=bool(config.use_xla) or BACKEND == "jax",
         by_buckets=folder.record.get("fixed_shapes", False),  # Only format 1 recorded this.
+        parts=config.accumulation_steps,
     )
 
 

@@ -95,6 +95,8 @@ def train(config: TrainingConfig) -> Translator:
         with devices.scope():
             model = _compiled_model(config, tokenizer, arguments, total_steps, parent)
         candidate = Translator(portable_copy(model), tokenizer, **options)
+        if BACKEND == "tensorflow" and not config.use_xla:
+            candidate.model.jit_compile = False
         candidate.origin = parent.origin if parent else None
         if config.lora_rank:
             candidate.model.enable_lora(config.lora_rank)  # So that checkpoints fit it

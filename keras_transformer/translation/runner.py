@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_transformer.backend import BACKEND, Tensor
 from keras_transformer.backend.compiling import Programs
-from keras_transformer.backend.hardware import has_gpu, lane_count, prefers_xla
+from keras_transformer.backend.hardware import decodes_under_xla, has_gpu, lane_count
 from keras_transformer.data.batches import padded, teacher_forcing
 from keras_transformer.data.shapes import bucket_length, cut_by_budget
 from keras_transformer.models.transformer import Transformer
@@ -37,8 +37,11 @@ class Runner:
     def __init__(self, model: Transformer, vocabulary: Vocabulary) -> None:
         self._model, self._ids = model, vocabulary.special_ids
         self._suppressed = suppressed_ids(vocabulary)
-        self._fixed_shapes = prefers_xla()
         self._programs = Programs(model)
+
+    @property
+    def _fixed_shapes(self) -> bool:
+        return decodes_under_xla(self._model)
 
     def search(
         self, sources: Rows, prefixes: Rows, options: SearchOptions

@@ -106,6 +106,7 @@ def assert_refused(result, message):
         ({"dropout": 2}, "dropout"),
         ({"output": "."}, "not a training folder"),
         ({"output": "short.txt"}, "not a training folder"),
+        ({"validation_beams": 0}, "--validation-beams"),
         ({"init_from": "."}, "not a model folder"),
     ],
     ids=str,

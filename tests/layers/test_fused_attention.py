@@ -53,6 +53,15 @@ def test_outputs_and_gradients_equal_those_of_the_equation(masks, causal, calls)
     assert calls and (calls[0]["mask"] is None) == (not masks)
 
 
+def test_keras_can_switch_it_off(calls):
+    keras.config.disable_flash_attention()
+    try:
+        kt.MultiHeadAttention(2, 8, dtype=DTYPE)(X, X)
+    finally:
+        keras.config.enable_flash_attention()
+    assert not calls
+
+
 def test_dropout_and_a_bias_take_the_equation(calls):
     kt.MultiHeadAttention(2, 8, dropout=0.1, dtype=DTYPE)(X, X, training=True)
     kt.MultiHeadAttention(2, 8, dtype=DTYPE)(X, X, attention_bias=np.zeros((6, 6), "float32"))

@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, SMALL_RUN, assert_close, flags, own_tokenizer
+from helpers import ROOT, SMALL_RUN, assert_close, flags, own_tokenizer, small_model
 
 import keras_transformer as kt
 from keras_transformer import cli
@@ -142,12 +142,12 @@ def test_a_fine_tuning_run_resumes_after_its_parent_was_replaced(has_model, tmp_
     (folder / "checkpoints/step-00000004.npz").unlink()
     if not has_model:
         (folder / "model.keras").unlink()
+    other = kt.Translator(small_model(320), kt.Tokenizer(stored / "tokenizer.model"))
+    other.save(tmp_path / "parent")
     options = {"steps": 4, "checkpoint_every": 2, "warmup_steps": 1, "tensorboard": False}
     options |= {"output": folder, "table": stored.with_name("pairs.tsv"), "dropout": 1e-9}
     with pytest.warns(UserWarning, match="not the model that this run began from"):
-        resumed = kt.train(
-            kt.TrainingConfig(init_from=ROOT / "saved_models/multi30k_en_de", **options)
-        )
+        resumed = kt.train(kt.TrainingConfig(init_from=tmp_path / "parent", **options))
     sides = list(zip(*kt.Corpus.from_table(options["table"]), strict=True))
     assert resumed.score(*sides) == pytest.approx(
         kt.Translator.load(stored).score(*sides), abs=1e-3

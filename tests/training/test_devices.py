@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import types
 
 import keras
 import pytest
@@ -39,11 +40,16 @@ def test_a_gpu_that_the_user_hid_is_not(driver, monkeypatch):
 def test_with_a_gpu_a_loaded_model_decodes_under_xla(translator, trained, pairs, monkeypatch):
     sources, compiled = [source for source, _ in pairs[:2]], []
     expected, compile_with_xla = translator.translate(sources), compiling.xla_function
-    monkeypatch.setattr(hardware, "has_gpu", lambda: True)
+    gpus = [types.SimpleNamespace(device_type="GPU")]
+    for name in ("list_physical_devices", "get_visible_devices"):
+        monkeypatch.setattr(f"tensorflow.config.{name}", lambda *_: gpus)
     monkeypatch.setattr(
         compiling, "xla_function", lambda f: compiled.append(f) or compile_with_xla(f)
     )
-    assert kt.Translator.load(trained).translate(sources) == expected and compiled
+    loaded = kt.Translator.load(trained)
+    assert loaded.translate(sources) == expected and len(compiled) == 1
+    loaded.model.jit_compile = False
+    assert loaded.translate(sources, num_beams=1) and len(compiled) == 1
 
 
 @pytest.mark.parametrize(("seconds", "gains"), [(0.5, True), (0.9, False), (2.0, False)])

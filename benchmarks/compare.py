@@ -131,6 +131,7 @@ def layer(size: str, options: argparse.Namespace, scratch: Path) -> None:
 
 def decoding(size: str, options: argparse.Namespace, scratch: Path) -> None:
     job = {"kind": "decoding", "folder": str(scratch), "output_tokens": None}
+    job["model"] = str(scratch / "model")
     if size == "trained":
         translator = kt.Translator.load(options.model)
         pairs = kt.Corpus.from_files(
@@ -170,6 +171,9 @@ def decoding(size: str, options: argparse.Namespace, scratch: Path) -> None:
     ]
     if size == "trained":
         contestants.append(Contestant("CTranslate2Translator", "our_ctranslate2.py"))
+        for other in options.beside:
+            model = {"model": str(other)}
+            contestants.append(Contestant(other.name, "ours.py", model, NO_ONEDNN | LANES))
     else:
         contestants.append(Contestant("Marian", "marian.py", packages="pytorch"))
     contestants = [each for each in contestants if re.search(options.rows, each.name)]
@@ -219,6 +223,7 @@ if __name__ == "__main__":
         "--multi30k", type=Path, help="a folder with train and val, .en.gz and .de.gz"
     )
     parser.add_argument("--model", type=Path, help="a model trained on it")
+    parser.add_argument("--beside", type=Path, nargs="+", default=[], help="other such models")
     parser.add_argument("--gpu", action="store_true", help="train on the GPU, in larger batches")
     parser.add_argument("--bfloat16", action="store_true", help="train in mixed precision")
     arguments = parser.parse_args()

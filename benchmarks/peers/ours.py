@@ -39,7 +39,7 @@ def layer(job):
 
 
 def decoding(job):
-    return translation_works(job, kt.Translator.load(f"{job.folder}/model").translate)
+    return translation_works(job, kt.Translator.load(job.model).translate)
 
 
 serve(training=training, learning=learning, layer=layer, decoding=decoding)

@@ -124,7 +124,7 @@ PRESETS = {
         Recipe(
             vocabulary_size=6_000,
             batch_tokens=2_400,
-            steps=14_000,
+            steps=13_000,
             warmup_steps=1_000,
             learning_rate=0.004,
             cooldown=0.4,

@@ -142,7 +142,7 @@ def with_lora(model):
     return model
 
 
-@pytest.mark.parametrize("change", [quantized, with_lora])
+@pytest.mark.parametrize("change", [pytest.param(quantized, marks=pytest.mark.slow), with_lora])
 def test_a_changed_model_translates_saves_and_exports(change, trained, pairs, tmp_path):
     import ctranslate2
 

@@ -81,10 +81,3 @@ def test_the_recorded_scores_follow_from_the_shipped_weights_by_the_papers_equat
         (logits,) = paper.transformer(weights, *inputs, num_layers=4, normalize_first=True)
         total = paper.log_softmax(logits)[np.arange(len(logits)), [*target_ids, end]].sum()
         assert total / ((5 + len(logits)) / 6) ** 1.5 == pytest.approx(score, abs=1e-3)
-
-
-def test_the_included_model_is_small_and_holds_no_optimizer():
-    folder = ROOT / "saved_models/multi30k_en_de"
-    size = sum(file.stat().st_size for file in folder.iterdir())
-    # Adam's two moments would triple the 4 bytes of each weight.
-    assert size < 5 * kt.Translator.load(folder).model.count_params() < 25e6

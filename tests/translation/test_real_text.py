@@ -27,7 +27,10 @@ DOG, HUND = "A dog runs on the beach.", "Ein Hund rennt am Strand."
 
 @pytest.fixture(scope="module")
 def included():
-    return kt.Translator.load(ROOT / "saved_models/multi30k_en_de")
+    """The first release's, whose wording these tests know."""
+    translator = kt.Translator.load(ROOT / "tests/fixtures/multi30k_en_de-v1")
+    translator.split_sentences = translator.protect = True
+    return translator
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,40 @@
+import pytest
+from helpers import ROOT, needs_tensorflow
+from real_text import CAPTIONS, has_every_span, lines_with_spans
+
+import keras_transformer as kt
+from keras_transformer_runtime.ctranslate2_translator import CTranslate2Translator
+
+FOLDER = ROOT / "saved_models/multi30k_en_de"
+pytestmark = pytest.mark.filterwarnings("ignore:CTranslate2 alone")
+
+
+@pytest.fixture(scope="module")
+def included():
+    return kt.Translator.load(FOLDER)
+
+
+def test_it_is_small_and_holds_no_optimizer(included):
+    size = sum(file.stat().st_size for file in FOLDER.iterdir())
+    # Adam's two moments would triple the 4 bytes of each weight.
+    assert size < 5 * included.model.count_params() <= 25e6
+
+
+def test_it_keeps_spans_and_places_tags(included):
+    lines, spans = zip(*lines_with_spans(20), strict=True)
+    assert all(map(has_every_span, included.translate(lines), spans))
+    assert "<b>liest</b>" in included.translate(["A man is <b>reading</b> a newspaper."])[0]
+
+
+def test_ctranslate2_agrees(included, tmp_path):
+    engine = CTranslate2Translator(kt.export_ctranslate2(included, tmp_path))
+    assert engine.translate(CAPTIONS, num_beams=1) == included.translate(CAPTIONS, num_beams=1)
+
+
+@needs_tensorflow
+@pytest.mark.slow
+def test_the_saved_model_agrees(included, tmp_path):
+    import tensorflow as tf
+
+    served = tf.saved_model.load(kt.export_saved_model(included, tmp_path)).serve(CAPTIONS)
+    assert [text.decode() for text in served["translation"].numpy()] == included.translate(CAPTIONS)

@@ -22,7 +22,7 @@ def test_it_is_small_and_holds_no_optimizer(included):
 
 def test_it_keeps_spans_and_places_tags(included):
     lines, spans = zip(*lines_with_spans(20), strict=True)
-    assert all(map(has_every_span, lines, included.translate(lines), spans))
+    assert all(map(has_every_span, included.translate(lines), lines, spans))
     assert "<b>liest</b>" in included.translate(["A man is <b>reading</b> a newspaper."])[0]
 
 

@@ -22,7 +22,12 @@ def softmax(scores: Tensor) -> Tensor:
 
 
 def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`activation(x)`. TensorFlow's own GELU uses erfc, which ONNX does not have."""
+    """`activation(x)`. TensorFlow's own GELU uses erfc, which ONNX does not have.
+
+    Its SiLU has a custom gradient, of which every load of a SavedModel would warn.
+    """
+    if BACKEND == "tensorflow" and activation is keras.activations.silu:
+        return x * tf.sigmoid(x)
     if BACKEND == "tensorflow" and activation is keras.activations.gelu:
         return 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
     return activation(x)

@@ -36,5 +36,7 @@ def test_ctranslate2_agrees(included, tmp_path):
 def test_the_saved_model_agrees(included, tmp_path):
     import tensorflow as tf
 
-    served = tf.saved_model.load(kt.export_saved_model(included, tmp_path)).serve(CAPTIONS)
+    with pytest.warns(UserWarning, match="does not carry the placing of tags"):
+        loaded = tf.saved_model.load(kt.export_saved_model(included, tmp_path))
+    served = loaded.serve(CAPTIONS)  # The function alone would not keep its variables alive.
     assert [text.decode() for text in served["translation"].numpy()] == included.translate(CAPTIONS)

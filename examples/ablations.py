@@ -75,6 +75,10 @@ ROWS = {
     "other-norm": Row(lambda base: {"normalize_first": not base.normalize_first}),
     "rotary": Row(fixed(positions="rotary")),
     "alibi": Row(fixed(positions="alibi")),
+    "swiglu": Row(fixed(gated=True, activation="silu")),
+    "rms-norm": Row(fixed(norm="rms", use_bias=False)),
+    "wider": Row(scaled(hidden_dim=1.5, intermediate_dim=1.5)),
+    "half-decoder": Row(lambda base: {"num_decoder_layers": max(base.num_layers // 2, 1)}),
 }
 SHAPE = ("num_layers", "num_heads", "hidden_dim", "intermediate_dim", "dropout", "normalize_first")
 

@@ -26,8 +26,15 @@ SIZES = {
     "half-feed-forward": (6, 512, 1024, 8, 64, 64),
     "double-feed-forward": (6, 512, 4096, 8, 64, 64),
     "big": (6, 1024, 4096, 16, 64, 64),
+    "wider": (6, 768, 3072, 8, 96, 96),
 }
-EXTRA_PARAMETERS = {"learned-positions": 2 * 1088 * 512, "other-norm": 2 * 2 * 512}
+EXTRA_PARAMETERS = {
+    "learned-positions": 2 * 1088 * 512,
+    "other-norm": 2 * 2 * 512,
+    "swiglu": 12 * 513 * 2048,  # A gate in each feed-forward network
+    "rms-norm": -6 * (3 * 4 * 512 + 2 * (2048 + 512) + 5 * 512),  # Every bias and β
+    "half-decoder": -3 * (2 * 4 * 513 * 512 + 513 * 2048 + 2049 * 512 + 3 * 2 * 512),
+}
 
 
 @pytest.mark.parametrize("row", SCRIPT["ROWS"])

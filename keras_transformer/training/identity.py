@@ -39,6 +39,13 @@ def from_version_1(facts: dict[str, Any]) -> dict[str, Any]:
     return _model_facts(defaults) | {"`lora_rank`": None} | renamed
 
 
+def recorded_arguments(facts: dict[str, Any]) -> dict[str, Any]:
+    """Those of `Transformer`'s arguments whose values the facts hold."""
+    names = {f"`{name}`": name for name in inspect.signature(Transformer).parameters}
+    arguments = {names[fact]: value for fact, value in facts.items() if fact in names}
+    return arguments | {"recipe": facts["`preset`"]}
+
+
 def _model_facts(arguments: dict[str, Any]) -> dict[str, Any]:
     return {
         f"`{name}` above 0" if name in DROPOUT_OPTIONS else f"`{name}`": (

@@ -6,6 +6,7 @@ from keras_transformer.layers.base import arguments_of
 from keras_transformer.models.presets import preset_named
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.training.folder import TrainingFolder
+from keras_transformer.training.identity import recorded_arguments
 from keras_transformer.translation.model_folder import has_sound_model
 from keras_transformer.translation.translator import Translator
 from keras_transformer_runtime.settings import (
@@ -25,9 +26,9 @@ def original_parent(
     is_same_name = folder.record.setdefault("init_from", name) == name
     if not (parent and is_same_name and folder.has_progress()):
         return parent
-    tokenizer, facts = read_tokenizer(folder.path), folder.record["identity"]
-    theirs = arguments_of(parent.model)
-    arguments = {each: facts[f"`{each}`"] for each in theirs if f"`{each}`" in facts}
+    tokenizer, theirs = read_tokenizer(folder.path), arguments_of(parent.model)
+    arguments = recorded_arguments(folder.record["identity"])
+    preset = arguments.pop("recipe")
     has_same_shape = all(theirs[each] == value for each, value in arguments.items())
     if has_same_shape and checksums_of(tokenizer) == checksums_of(parent.tokenizer):
         return parent
@@ -38,7 +39,6 @@ def original_parent(
     )
     if has_sound_model(folder.path):
         return Translator.load(folder.path)
-    preset = facts["`preset`"]
     arguments |= tokenizer.special_ids.as_model_arguments()
     model = Transformer.from_preset(preset, tokenizer.vocabulary_size, **arguments)
     if (folder.path / SETTINGS_FILE).exists():

@@ -19,7 +19,7 @@ def library(*, trains: bool = False, allows_lanes: bool = True) -> ModuleType:
     if "keras" not in sys.modules:
         tune_for_cpu(trains=trains, lanes=allows_lanes)
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-        _imported_quietly("keras_transformer")
+        return _imported_quietly("keras_transformer")
     return importlib.import_module("keras_transformer")
 
 

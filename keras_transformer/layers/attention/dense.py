@@ -12,6 +12,7 @@ from keras_transformer.layers.attention.method import (
     AttentionMethod,
     Context,
     dense_mask_and_bias,
+    separate_masks,
 )
 from keras_transformer.layers.masks import all_of, zero_without_keys
 
@@ -20,11 +21,13 @@ class Dense(AttentionMethod):
     supports = tuple(FEATURES)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        has_bias = context.alibi or context.attention_bias is not None
+        fuses = context.seed is None and not has_bias and can_fuse(query, value)
+        # The fastest kernels take no mask, but can be causal by themselves.
+        if fuses and not separate_masks(context) and self._near(query, key) is None:
+            return fused_attention(query, key, value, None, context.causal)
         mask, bias = self._mask_and_bias(query, key, context)
-        if context.seed is None and bias is None and can_fuse(query, value):
-            # The fastest kernels take no mask, but can be causal by themselves.
-            if self._mask_and_bias(query, key, context._replace(causal=False))[0] is None:
-                return fused_attention(query, key, value, None, context.causal)
+        if fuses:
             return zero_without_keys(fused_attention(query, key, value, mask, False), mask)
         # The written-out gradient knows nothing of dropout, or of one memory for all rows.
         if context.training and context.seed is None and value.shape[0] == query.shape[0]:
@@ -42,5 +45,7 @@ class Dense(AttentionMethod):
 
     def _mask_and_bias(self, query: Tensor, key: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         mask, bias = dense_mask_and_bias(query, ops.shape(key)[2], context)
-        near = self.reaches(indices(ops.shape(query)[2]), indices(ops.shape(key)[2]))
-        return all_of(mask, near), bias
+        return all_of(mask, self._near(query, key)), bias
+
+    def _near(self, query: Tensor, key: Tensor) -> Tensor | None:
+        return self.reaches(indices(ops.shape(query)[2]), indices(ops.shape(key)[2]))

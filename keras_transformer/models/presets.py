@@ -145,9 +145,7 @@ PRESETS = {
 }
 PRESETS["tiny-post-norm"] = Preset(
     PRESETS["tiny"].model | {"normalize_first": False},
-    dataclasses.replace(
-        PRESETS["tiny"].recipe, steps=12_000, consistency_weight=0.0, consistency_start=0
-    ),
+    dataclasses.replace(PRESETS["tiny"].recipe, consistency_start=8_400),
 )
 
 

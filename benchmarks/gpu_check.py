@@ -92,8 +92,10 @@ def training_run(backend: str) -> tuple[str, bool, str, float]:
 
 
 def benchmark(backend: str, has_gpu: bool) -> tuple[str, bool, str, float]:
-    size, flags = ("base", ["--gpu", "--rounds", 3]) if has_gpu else ("tiny", ["--rounds", 1])
-    flags += ["--bfloat16", "--rows", "^Ours$|^Ours, tuned$|compiled$"]
+    size, precision, flags = "base", "bfloat16", ["--gpu", "--bfloat16", "--rounds", 3]
+    if not has_gpu:  # A CPU that lacks bfloat16 would not finish in time.
+        size, precision, flags = "tiny", "float32", ["--rounds", 1]
+    flags += ["--rows", "^Ours$|^Ours, tuned$|compiled$"]
     passed, said, seconds = python(
         backend, "benchmarks/compare.py", "--tables", f"training-{size}", *flags
     )
@@ -101,7 +103,7 @@ def benchmark(backend: str, has_gpu: bool) -> tuple[str, bool, str, float]:
         ratio = float(re.search(r"compiled \|.*?\*\*([\d.]+)x", said)[1])
         passed = ratio >= TARGET or not has_gpu
         said = f"{ratio:.2f}x compiled PyTorch ({TARGET}x needed on a GPU)"
-    return f"`{size}` in bfloat16", passed, said, seconds
+    return f"`{size}` in {precision}", passed, said, seconds
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ A ratio is our best setting's speed over a row's: the median of the rounds, with
 
 import argparse
 import itertools
-import json
+import pickle
 import re
 import statistics
 import subprocess
@@ -55,7 +55,7 @@ def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
         works["Multi30k"] = [
             [each.tolist() for each in (*x.values(), y)] for x, y in real.between(0, 4)
         ]
-    (scratch / "batches.json").write_text(json.dumps(works))
+    (scratch / "batches").write_bytes(pickle.dumps(works))
     tokens = {
         work: sum(np.count_nonzero(batch[2]) for batch in each) for work, each in works.items()
     }
@@ -77,7 +77,7 @@ def training(size: str, options: argparse.Namespace, scratch: Path) -> None:
     elif is_tensorflow_on_cpu:
         contestants += kerashub_contestants()
     contestants = [each for each in contestants if re.search(options.rows, each.name)]
-    job = {"kind": "training", "shape": shape, "batches": str(scratch / "batches.json")}
+    job = {"kind": "training", "shape": shape, "batches": str(scratch / "batches")}
     race(
         contestants,
         job | {"gpu": options.gpu, "bfloat16": options.bfloat16},

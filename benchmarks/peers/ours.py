@@ -8,23 +8,25 @@ from protocol import learning_works, serve, translation_works
 import keras_transformer as kt
 
 
-def training(job):
+def compiled_model(job):
     dtype = "mixed_bfloat16" if job.bfloat16 else "float32"
     model = kt.Transformer(**job.shape, dtype=dtype, use_xla=job.gpu)
     model.compile()
-    return fit_works(model, job)
+    return model
+
+
+def training(job):
+    return fit_works(compiled_model(job), job)
 
 
 def learning(job):
-    model = kt.Transformer(**job.shape)
-    rate = kt.TransformerSchedule(512, job.warmup_steps, peak_learning_rate=job.peak_rate)
-    model.compile(keras.optimizers.Adam(rate, 0.9, 0.98, 1e-9))
+    model = compiled_model(job)
 
     def named(source, late):
         return {"encoder_token_ids": source, "decoder_token_ids": late}
 
     def summed_loss(source, late, target):
-        logits = model(named(source, late))
+        logits = model.predict_on_batch(named(source, late)).astype("float32")
         losses = keras.ops.sparse_categorical_crossentropy(target, logits, from_logits=True)
         return np.array(losses)[target > 0].sum()
 

@@ -1,6 +1,7 @@
 """A contestant's side of `turns.py`: set up for a job, then time each work that is asked for."""
 
 import json
+import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ def serve(**jobs: Callable[[SimpleNamespace], Work]) -> None:
 
 def batches(job: SimpleNamespace) -> dict[str, list[list[np.ndarray]]]:
     """By work: source, decoder input and target ids for each step."""
-    stored = json.loads(Path(job.batches).read_text())
+    stored = pickle.loads(Path(job.batches).read_bytes())
     stored["first"] = next(iter(stored.values()))[:1]
     return {
         work: [[np.array(ids, "int32") for ids in batch] for batch in each]

@@ -51,45 +51,48 @@ class Translation(nn.Module):
         )
 
 
-def training(job):
+def loss_of(job, forward, batch, **options):
     device = "cuda" if job.gpu else "cpu"
-    model = Translation(**job.shape).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-5, (0.9, 0.98), 1e-9, fused=True)
+    with torch.autocast(device, torch.bfloat16, enabled=job.bfloat16):
+        return forward(*(torch.from_numpy(ids).to(device, torch.long) for ids in batch), **options)
+
+
+def update(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def model_and_optimizer(job, rate):
+    model = Translation(**job.shape).to("cuda" if job.gpu else "cpu")
+    return model, torch.optim.Adam(model.parameters(), rate, (0.9, 0.98), 1e-9, fused=True)
+
+
+def training(job):
+    model, optimizer = model_and_optimizer(job, 1e-5)
     forward = torch.compile(model) if job.compile else model
     works = batches(job)
 
     def train(work):
         for batch in works[work]:
-            with torch.autocast(device, torch.bfloat16, enabled=job.bfloat16):
-                loss = forward(*(torch.from_numpy(ids).to(device, torch.long) for ids in batch))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+            update(optimizer, loss := loss_of(job, forward, batch))
         return loss.item()
 
     return train
 
 
 def learning(job):
-    model = Translation(**job.shape)
-    optimizer = torch.optim.Adam(model.parameters(), job.peak_rate, (0.9, 0.98), 1e-9, fused=True)
-
-    def share_of_peak(step):
-        progress = (step + 1) / job.warmup_steps
-        return min(progress, progress**-0.5)
-
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
+    model, optimizer = model_and_optimizer(job, job.shape["hidden_dim"] ** -0.5)
+    schedule = torch.optim.lr_scheduler.LambdaLR(  # The paper's equation 3
+        optimizer, lambda done: min((done + 1) ** -0.5, (done + 1) * 4000**-1.5)
+    )
 
     def train(*batch):
-        optimizer.zero_grad()
-        model.train()(*(torch.from_numpy(ids).long() for ids in batch)).backward()
-        optimizer.step()
+        update(optimizer, loss_of(job, model.train(), batch))
         schedule.step()
 
-    @torch.no_grad()
-    def summed_loss(*batch):
-        mean = model.eval()(*(torch.from_numpy(ids).long() for ids in batch), smoothing=0.0)
-        return mean * (batch[2] > 0).sum()
+    def summed_loss(*batch):  # With gradients on, PyTorch keeps to the path that it trains on.
+        return loss_of(job, model.eval(), batch, smoothing=0.0).item() * (batch[2] > 0).sum()
 
     return learning_works(job, train, summed_loss)
 

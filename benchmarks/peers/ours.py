@@ -8,10 +8,10 @@ from protocol import learning_works, serve, translation_works
 import keras_transformer as kt
 
 
-def compiled_model(job):
+def compiled_model(job, optimizer=None):
     dtype = "mixed_bfloat16" if job.bfloat16 else "float32"
     model = kt.Transformer(**job.shape, dtype=dtype, use_xla=job.gpu)
-    model.compile()
+    model.compile(optimizer)
     return model
 
 
@@ -20,7 +20,8 @@ def training(job):
 
 
 def learning(job):
-    model = compiled_model(job)
+    rate = kt.TransformerSchedule(512, job.warmup_steps, peak_learning_rate=job.peak_rate)
+    model = compiled_model(job, keras.optimizers.Adam(rate, 0.9, 0.98, 1e-9))
 
     def named(source, late):
         return {"encoder_token_ids": source, "decoder_token_ids": late}

@@ -82,10 +82,13 @@ def training(job):
 
 
 def learning(job):
-    model, optimizer = model_and_optimizer(job, job.shape["hidden_dim"] ** -0.5)
-    schedule = torch.optim.lr_scheduler.LambdaLR(  # The paper's equation 3
-        optimizer, lambda done: min((done + 1) ** -0.5, (done + 1) * 4000**-1.5)
-    )
+    model, optimizer = model_and_optimizer(job, job.peak_rate)
+
+    def share_of_peak(step):
+        progress = (step + 1) / job.warmup_steps
+        return min(progress, progress**-0.5)
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
 
     def train(*batch):
         update(optimizer, loss_of(job, model.train(), batch))

@@ -12,8 +12,10 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow"
 
+# The published checkpoints get one fresh process: beside the rest, they run out of memory.
 test-all: $(VENV)/.installed-dev
-	$(PYTEST)
+	$(PYTEST) -m "not downloads"
+	$(BIN)/pytest -m downloads
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -232,15 +232,9 @@ def test_cached_generation_equals_uncached(name):
 
 
 @every_method
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "xla"),
-    [
-        ("float32", False),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in [("mixed_bfloat16", True), ("mixed_float16", False)]
-        ),
-    ],
+    ("dtype", "xla"), [("float32", False), ("mixed_bfloat16", True), ("mixed_float16", False)]
 )
 def test_it_trains_and_is_stored_at_a_length_that_is_unknown(method, dtype, xla, tmp_path):
     inputs, ids = keras.Input((None,), dtype="int32"), np.arange(22).reshape(2, 11) % 9

@@ -30,6 +30,11 @@ LAYERS = {
 IDS = np.array([[3, 4, 5, 6, 7], [8, 9, 0, 0, 0]], "int32")
 PADDED_IDS = np.pad(IDS, [(0, 1), (0, 3)])
 every_layer = pytest.mark.parametrize("name", LAYERS)
+# The costly checks take these few, which hold every sublayer, and leave the rest to `slow`.
+QUICK = ("sinusoids", "learned", "decoder", "xla", "llama")
+a_few_layers_quickly = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LAYERS]
+)
 
 
 class Stack(keras.Model):
@@ -55,7 +60,7 @@ def functional(name, dtype=None):
     return randomize(keras.Model(ids, pooled))
 
 
-@every_layer
+@a_few_layers_quickly
 def test_masks_pass_through_functional_subclassed_and_sequential_models(name):
     stack = Stack(name)
     stack(IDS)
@@ -68,7 +73,7 @@ def test_masks_pass_through_functional_subclassed_and_sequential_models(name):
         assert_close(keras.Sequential(layers)(PADDED_IDS[:2]), means)
 
 
-@every_layer
+@a_few_layers_quickly
 @pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
 def test_compiled_calls_equal_eager_ones(name, jit_compile):
     model = functional(name)
@@ -76,7 +81,7 @@ def test_compiled_calls_equal_eager_ones(name, jit_compile):
     assert_close(model.predict_on_batch(PADDED_IDS)[:2], model(IDS))
 
 
-@every_layer
+@a_few_layers_quickly
 @pytest.mark.parametrize(
     ("dtype", "jit_compile"),
     [
@@ -100,7 +105,7 @@ def test_trains(name, dtype, jit_compile):
     assert np.mean((numpy(model(IDS)) - wanted) ** 2) < before
 
 
-@every_layer
+@a_few_layers_quickly
 @pytest.mark.parametrize("dtype", ["mixed_float16", "mixed_bfloat16"])
 def test_half_precision_is_near_float32(name, dtype):
     assert keras.backend.standardize_dtype(Stack(name, dtype)(IDS).dtype) == dtype[6:]
@@ -156,7 +161,7 @@ def test_keras_files_load_in_a_new_process(tmp_path):
 
 
 @needs_tensorflow
-@every_layer
+@a_few_layers_quickly
 def test_exports_as_a_saved_model(name, tmp_path):
     import tensorflow as tf
 

@@ -165,6 +165,7 @@ def test_marians_two_tokenizers_give_the_ids_of_vocab_json(pairs, tmp_path):
 
 
 @needs_tensorflow
+@pytest.mark.slow
 def test_t5_is_imported_fine_tuned_with_lora_and_exported(pairs, corpus, tmp_path, capsys):
     save_random("t5", tmp_path)
     ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}

@@ -29,6 +29,7 @@ def test_a_weight_is_how_often_a_pair_comes_in_an_epoch(pairs, tokenizer):
     assert [counts[target] for _, target in pairs[:14]] == [1] * 10 + [3, 2, 3, 2]
 
 
+@pytest.mark.slow
 def test_two_corpora_with_reserved_tokens_are_reported_and_resume_exactly(pairs, tmp_path, capsys):
     first = [(f"<2de> {a}", b) for a, b in pairs[:300]]
     second = [(f"<2en> {b}", a) for a, b in pairs[:50]] + [("Okay.", "Okay.")] * 3

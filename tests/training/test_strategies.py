@@ -141,6 +141,7 @@ def on_two_workers(start):
         return list(pool.map(worker, (0, 1)))
 
 
+@pytest.mark.slow
 def test_two_workers_equal_one_device(tmp_path):
     on_two_workers(
         lambda index, env: run_program(

@@ -20,7 +20,7 @@ else:
     import torch
 
 _WORTH_TWO_CORES = 100_000  # Weights of a kernel. A smaller product ends before a thread wakes.
-_FITS_THE_CACHE = 2**21
+_FITS_THE_CACHE = 2**15  # Weights of a block that stays in a core's own cache
 
 
 def softmax(scores: Tensor) -> Tensor:
@@ -91,12 +91,20 @@ def matrix_product(rows: Tensor, kernel: Tensor) -> Tensor:
 
 
 def times_transposed(rows: Tensor, table: Tensor) -> Tensor:
-    """A few (rows, width) times the transpose of a large (entries, width) table, with no copy."""
+    """A few (rows, width) times the transpose of a large (entries, width) table, with no copy.
+
+    TensorFlow rearranges the table for a product with several rows, but not for one with a single
+    row. So each block of the table meets the rows one by one, while it is in the core's cache.
+    """
     if BACKEND != "tensorflow":
         return ops.matmul(rows, transposed(table))
-    if rows.shape[0] in range(2, 5) and math.prod(table.shape) <= _FITS_THE_CACHE:  # Row by row
-        return tf.squeeze(tf.matmul(tf.expand_dims(rows, 1), table[None], transpose_b=True), 1)
-    return tf.transpose(tf.matmul(table, rows, transpose_b=True))
+    count, (entries, width) = rows.shape[0], table.shape
+    sizes = [size for size in range(8, _FITS_THE_CACHE // width + 1) if entries % size == 0]
+    if count not in range(2, 8) or not sizes or has_gpu():
+        return tf.transpose(tf.matmul(table, rows, transpose_b=True))
+    blocks = tf.reshape(table, (-1, 1, max(sizes), width))
+    products = tf.matmul(tf.reshape(rows, (1, count, 1, width)), blocks, transpose_b=True)
+    return tf.reshape(tf.transpose(products, (1, 0, 2, 3)), (count, entries))
 
 
 def swap_heads(tensor: Tensor) -> Tensor:

@@ -14,10 +14,10 @@ from keras_transformer_runtime.ctranslate2_folder import library, read_export
 from keras_transformer_runtime.encoder_texts import (
     BATCH_TOKENS,
     Prediction,
+    checked_outputs,
     outputs_for,
     predictions_of,
     strings,
-    without_nan,
 )
 from keras_transformer_runtime.errors import InputError
 from keras_transformer_runtime.files import PathLike
@@ -79,7 +79,7 @@ class _Encoder:
 
         with ThreadPoolExecutor(self._cores) as pool:
             outputs = np.concatenate(list(pool.map(run_batch, itertools.pairwise(cuts))))
-        return list(without_nan(outputs)[np.argsort(order)])
+        return list(checked_outputs(outputs)[np.argsort(order)])
 
     def _states(self, ids: list[list[int]], segments: list[list[int]]) -> list[np.ndarray]:
         """Each row's (length, width). A row without tokens has one state of zeros."""

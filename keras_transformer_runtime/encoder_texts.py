@@ -60,7 +60,7 @@ def predictions_of(
     ]
 
 
-def without_nan(outputs: np.ndarray) -> np.ndarray:
+def checked_outputs(outputs: np.ndarray) -> np.ndarray:
     if np.isnan(outputs).any():
         raise InputError(
             "The model gives NaN. If it runs in float16, use bfloat16 or float32. "

@@ -96,17 +96,7 @@ def _compiled(
     if BACKEND == "torch":
         return torch.no_grad()(lambda *arrays: function(*map(keras.ops.convert_to_tensor, arrays)))
     if BACKEND == "tensorflow":
-        if xla:
-            return xla_function(function)
-        signature = [
-            tf.TensorSpec([None, None], each)
-            if isinstance(each, str)
-            else tf.TensorSpec(each.shape, each.dtype)
-            for each in inputs
-        ]
-        graph = tf.function(lambda *arrays: function(*arrays), signature, autograph=False)
-        with _executor():
-            return _executor()(graph.get_concrete_function())  # Which is quicker to call
+        return xla_function(function) if xla else _tensorflow_graph(function, inputs)
 
     @jax.jit  # It would otherwise compile the weights of the first call in as constants.
     def pure(values: list[Tensor], *arrays: Tensor) -> Any:
@@ -114,3 +104,29 @@ def _compiled(
             return function(*arrays)
 
     return lambda *arrays: pure([weight.value for weight in weights], *arrays)
+
+
+def _tensorflow_graph(function: Callable[..., Any], inputs: Sequence[Input]) -> Callable[..., Any]:
+    signature = [
+        tf.TensorSpec([None, None], each)
+        if isinstance(each, str)
+        else tf.TensorSpec(each.shape, each.dtype)
+        for each in inputs
+    ]
+    with _executor():
+        traced = tf.function(lambda *arrays: function(*arrays), signature, autograph=False)
+        graph = traced.get_concrete_function()
+    weights = graph.captured_inputs
+
+    @_executor()
+    def call(*arrays: Tensor) -> Any:
+        if not tf.executing_eagerly():
+            return graph(*arrays)
+        # `graph` would first check each part of a cache, and each weight for a gradient tape.
+        tensors = [
+            each if isinstance(each, tf.Tensor) else tf.constant(each, spec.dtype)
+            for each, spec in zip(arrays, signature, strict=True)
+        ]
+        return graph.inference_fn.call_preflattened([*tensors, *weights])
+
+    return call

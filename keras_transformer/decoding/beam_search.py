@@ -15,7 +15,7 @@ from keras_transformer.decoding.rules import IMPOSSIBLE, Rules, search_rules
 from keras_transformer.decoding.step import SearchResult, Start, Step, read_prompt, without_nan
 
 # Dropping finished sentences copies the cache, so it waits until one in so many is done.
-_DROP_AT_ONE_IN = 8
+_DROP_AT_ONE_IN = 16
 
 
 def beam_search(

@@ -70,8 +70,7 @@ def follow_drafts(
 ) -> SearchResult:
     """`follow` for one row and a growing cache, which `rewound` cuts back to so many slots."""
     first = start.last_index + 1  # The place of the first new token
-    stop, ends = first + rules.max_new_tokens, [rules.end_token_id, *rules.other_end_ids]
-    end_ids = ops.convert_to_tensor([each for each in ends if each is not None], "int32")
+    stop = first + rules.max_new_tokens
 
     def advance(now: _Progress) -> _Progress:
         text, length = now.text[0, 0], ops.shape(now.text)[2]
@@ -92,7 +91,7 @@ def follow_drafts(
             return None if draws is None else draws[length - first : length - first + count, 0]
 
         new, least_match, cache = ops.cond(ops.shape(draft)[0] > 0, with_draft, without)
-        goes_on = ops.all(ops.not_equal(new.token_ids[:, None], end_ids), axis=1)
+        goes_on = ops.logical_not(rules.is_end(new.token_ids))
         count = _leading(goes_on) + 1
         longer = ops.concatenate([text, new.token_ids[:count]])
         done = ops.logical_or(ops.logical_not(ops.all(goes_on)), ops.shape(longer)[0] >= stop)

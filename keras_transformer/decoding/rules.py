@@ -70,6 +70,11 @@ class Rules:
         """Of the array of new tokens."""
         return self.room or self.max_new_tokens
 
+    def is_end(self, token_ids: Tensor) -> Tensor:
+        """Whether each of the ids ends greedy search or sampling."""
+        ends = [NO_TOKEN if self.end_token_id is None else self.end_token_id, *self.other_end_ids]
+        return ops.any(ops.equal(ops.expand_dims(token_ids, -1), np.array(ends, "int32")), axis=-1)
+
     def sampling(self, temperature: float | None, top_k: int | None, top_p: float | None) -> Self:
         check_positive(temperature=temperature, top_p=top_p)
         check_at_least(1, top_k=top_k)

@@ -9,7 +9,7 @@ from keras_transformer.backend import Index, Tensor
 from keras_transformer.backend.compiling import no_gradients
 from keras_transformer.backend.loops import while_loop
 from keras_transformer.backend.tensors import indices, softmax, take_per_row
-from keras_transformer.decoding.rules import NO_TOKEN, Rules, adjusted, search_rules
+from keras_transformer.decoding.rules import Given, Rules, adjusted, search_rules
 from keras_transformer.decoding.step import SearchResult, Start, Step, read_prompt, without_nan
 from keras_transformer.decoding.top_k import wide_top_k
 
@@ -85,7 +85,6 @@ class _Progress(NamedTuple):
 def follow(start: Start, rules: Rules, draws: Tensor | None = None) -> SearchResult:
     """Adds a token to each row, again and again: by `draws` if the rules sample, else the best."""
     batch, length = ops.shape(start.last_ids)[0], rules.length
-    end = NO_TOKEN if rules.end_token_id is None else rules.end_token_id
 
     def unfinished(now: _Progress) -> Tensor:
         has_room = now.position < rules.max_new_tokens
@@ -94,17 +93,13 @@ def follow(start: Start, rules: Rules, draws: Tensor | None = None) -> SearchRes
     def advance(now: _Progress) -> _Progress:
         token_ids, scores = now.result
         logits, cache = start.next_logits(now.last_ids, now.cache, now.position)
-        gains, bars = adjusted(logits, token_ids, now.position, start.given, rules)
         row = None if rules.temperature is None else ops.take(draws, now.position, axis=0)
-        chosen = choose(gains + bars, row, rules)
+        chosen, gain = _scored_choice(logits, token_ids, now.position, start.given, row, rules)
         here = ops.logical_and(ops.equal(indices(length), now.position), ~now.done[:, None])
         result = SearchResult(
-            ops.where(here, chosen[:, None], token_ids),
-            scores + ops.where(now.done, 0.0, take_per_row(gains, chosen[:, None])[:, 0]),
+            ops.where(here, chosen[:, None], token_ids), scores + ops.where(now.done, 0.0, gain)
         )
-        done = now.done
-        for token_id in (end, *rules.other_end_ids):
-            done = ops.logical_or(done, ops.equal(chosen, token_id))
+        done = ops.logical_or(now.done, rules.is_end(chosen))
         return _Progress(now.position + 1, chosen, done, result, cache)
 
     empty = SearchResult(
@@ -117,7 +112,21 @@ def follow(start: Start, rules: Rules, draws: Tensor | None = None) -> SearchRes
 
 def next_tokens(logits: Tensor, texts: Tensor, draws: Tensor | None, rules: Rules) -> SearchResult:
     """The (rows,) tokens that follow (rows, length) texts, which NO_TOKEN pads on the left."""
-    gains, bars = adjusted(logits, texts[:, :1], ops.zeros((), "int32"), {"prompt": texts}, rules)
+    return _scored_choice(
+        logits, texts[:, :1], ops.zeros((), "int32"), {"prompt": texts}, draws, rules
+    )
+
+
+def _scored_choice(
+    logits: Tensor,
+    output: Tensor,
+    position: Tensor,
+    given: Given,
+    draws: Tensor | None,
+    rules: Rules,
+) -> SearchResult:
+    """Each row's token at `position` of the `output`, and its log-probability."""
+    gains, bars = adjusted(logits, output, position, given, rules)
     chosen = choose(gains + bars, draws, rules)
     return SearchResult(chosen, take_per_row(gains, chosen[:, None])[:, 0])
 

@@ -75,7 +75,8 @@ def continued(
             )
         else:
             token_ids, scores = search(prompt)
-        is_kept = (steps < its_limits) & ~_has_ended(token_ids, rules)
+        has_ended = tf.cumsum(tf.cast(rules.is_end(token_ids), tf.int32), 1) > 0
+        is_kept = (steps < its_limits) & ~has_ended
         owners = tf.broadcast_to(rows[:, None], tf.shape(token_ids))
         parts = (tf.boolean_mask(token_ids, is_kept), tf.boolean_mask(owners, is_kept), scores)
         written = (each.write(number, part) for each, part in zip(lists, parts, strict=True))
@@ -107,10 +108,3 @@ def _sampling(rules: Rules, temperature: Tensor, top_p: Tensor) -> Rules:
         temperature=tf.where(is_greedy, 1.0, tf.maximum(temperature, COLDEST)),
         top_p=tf.where(is_greedy, 1e-30, tf.where(top_p < 1, top_p, 2.0)),
     )
-
-
-def _has_ended(token_ids: Tensor, rules: Rules) -> Tensor:
-    """True from each row's first end token on."""
-    ends = [NO_TOKEN if rules.end_token_id is None else rules.end_token_id, *rules.other_end_ids]
-    is_end = tf.reduce_any(tf.equal(token_ids[..., None], ends), -1)
-    return tf.cumsum(tf.cast(is_end, tf.int32), 1) > 0

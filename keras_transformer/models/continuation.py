@@ -20,7 +20,7 @@ from keras_transformer.layers.masks import all_of
 from keras_transformer.layers.positional_encoding import check_positions
 from keras_transformer.layers.projection import reshape_rows
 from keras_transformer.models.embeddings import running_count
-from keras_transformer.models.stack import rewound
+from keras_transformer.models.stack import Cache, rewound
 from keras_transformer_runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -91,19 +91,17 @@ def search_prompts(
         logits = to_logits(ops.reshape(states, (-1, model.hidden_dim)))
         return reshape_rows(logits, states, 1, (model.vocabulary_size,)), cache
 
-    def read(token_ids: Tensor, cache: Any, index: Index) -> Any:
-        return decoder.step(ops.maximum(token_ids, 0), cache, index, token_ids > NO_TOKEN)[1]
-
     def read_part(state: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         index, cache = state
-        return index + TOKENS_A_READ, read(before[:, index : index + TOKENS_A_READ], cache, index)
+        part = before[:, index : index + TOKENS_A_READ]
+        return index + TOKENS_A_READ, read_padded(model, part, cache, index)[1]
 
     # With all padding moved to the left, each row's last token is in the last column.
     prompt = take_per_row(prompt, stable_argsort(ops.cast(prompt > NO_TOKEN, "int32")))
     (batch, length), before = ops.shape(prompt), prompt[:, :-1]
     cache = decoder.init_cache(batch, length + rules.length if xla else None)
     if xla:
-        cache = read(before, cache, 0)
+        _, cache = read_padded(model, before, cache, 0)
     else:
         first = (0, cache)
         _, cache = while_loop(lambda now: now[0] < length - 1, read_part, first, resizable=True)
@@ -114,6 +112,13 @@ def search_prompts(
         return follow(start, rules, draws)
     token_ids, scores = search_with_rows(start, rules)
     return SearchResult(token_ids[:, 0], scores[:, 0])
+
+
+def read_padded(
+    model: "LanguageModel", token_ids: Tensor, cache: Cache, index: Index
+) -> tuple[Tensor, Cache]:
+    """`Decoder.step` on (batch, n) ids that NO_TOKEN pads."""
+    return model.decoder_stack.step(ops.maximum(token_ids, 0), cache, index, token_ids > NO_TOKEN)
 
 
 def _real_tokens(token_ids: Tensor, mask: Tensor | None, pad_id: int | None) -> Tensor:

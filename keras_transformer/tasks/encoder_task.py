@@ -13,7 +13,7 @@ from keras_transformer.pretrained.heads import load_for_task
 from keras_transformer.pretrained.tokenizers import encoder_tokenizer
 from keras_transformer.tasks.runner import Runner
 from keras_transformer.tasks.task import Model, Task
-from keras_transformer_runtime.encoder_texts import BATCH_TOKENS, without_nan
+from keras_transformer_runtime.encoder_texts import BATCH_TOKENS, checked_outputs
 from keras_transformer_runtime.errors import InputError, check_at_least
 from keras_transformer_runtime.files import PathLike
 from keras_transformer_runtime.shapes import Shape
@@ -101,6 +101,6 @@ class EncoderTask(Task[Model]):
         def of_batch(indices: np.ndarray, shape: Shape) -> np.ndarray:
             rows = [ids[i] for i in indices], [segments[i] for i in indices]
             inputs = encoder_inputs(*rows, self.tokenizer.special_ids.pad, shape)
-            return without_nan(program(*inputs.values())[: len(indices)])
+            return checked_outputs(program(*inputs.values())[: len(indices)])
 
         return self._runner.map_rows(of_batch, [len(row) or 1 for row in ids], BATCH_TOKENS)

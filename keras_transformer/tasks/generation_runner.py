@@ -18,7 +18,7 @@ from keras_transformer.decoding.drafts import SHORTEST_MATCH, checked, next_leas
 from keras_transformer.decoding.rules import NO_TOKEN, Rules, search_rules
 from keras_transformer.decoding.sampling import next_tokens
 from keras_transformer.decoding.step import SearchResult, without_nan
-from keras_transformer.models.continuation import TOKENS_A_READ
+from keras_transformer.models.continuation import TOKENS_A_READ, read_padded
 from keras_transformer.models.language_model import LanguageModel
 from keras_transformer.models.stack import Cache, rewound
 from keras_transformer_runtime.generation.completion import Completion, draw
@@ -89,6 +89,10 @@ class _Batch:
             cache = _with_room(rewound(self.memory["cache"], self.read), self.room)
         # Programs take and give the cache as a flat list.
         self.layout, self.cache = keras.tree.map_structure(lambda _: 0, cache), flatten(cache)
+        self.cache_specs = {
+            size: [_spec_of(tensor, size, grows=self.rewinds) for tensor in self.cache]
+            for size in (1, None)
+        }
         self.least_match = SHORTEST_MATCH
 
     def steps(self) -> Iterator[None]:
@@ -116,10 +120,7 @@ class _Batch:
         """Reads what is new, and gives the logits after the last token and each drafted one."""
 
         def read(ids: Tensor, index: Tensor, places: Tensor, *cache: Tensor) -> list[Tensor]:
-            new, mask = ops.maximum(ids, 0), ids > NO_TOKEN
-            states, known = self.model.decoder_stack.step(
-                new, self._nested(cache), index[0, 0], mask
-            )
+            states, known = read_padded(self.model, ids, self._nested(cache), index[0, 0])
             states = ops.reshape(take_per_row(states, places), (-1, self.model.hidden_dim))
             return [self.model.head.for_search(has_many_rows=False)(states), *flatten(known)]
 
@@ -129,10 +130,11 @@ class _Batch:
             if room and count > 1:  # The next tokens overwrite this padding's slots.
                 ids = _widened(ids, 0, min(rounded_up(count), room - self.read) - count)
             places = np.arange(count, dtype="int32")[None, -1 - drafted :].repeat(len(ids), 0)
-            is_one = ids.shape == (1, 1)  # Its program knows that, and has far fewer ops.
-            ids_spec = keras.InputSpec("int32", (1, 1) if is_one else (None, None))
-            key = ("read", is_one, room and (room, *ids.shape))
-            program = self._program(key, read, [ids_spec, "int32", ids_spec], is_one)
+            # A program that knows that it gets one token of one row has far fewer ops.
+            size = 1 if ids.shape == (1, 1) else None
+            ids_spec = keras.InputSpec("int32", (size, size))
+            inputs = [ids_spec, "int32", ids_spec, *self.cache_specs[size]]
+            program = self._program(("read", size, room and (room, *ids.shape)), read, inputs)
             logits, *self.cache = program(
                 ids, np.array([[self.read]], "int32"), places, *self.cache
             )
@@ -184,7 +186,7 @@ class _Batch:
         kept = ops.convert_to_numpy(without_nan(found).token_ids)
         self.least_match = int(next_least_match(self.least_match, len(kept)))
         self.read = self.texts.shape[1] + len(kept) - 1
-        program = self._program("rewind", rewind, ["int32"], is_one=True)
+        program = self._program("rewind", rewind, ["int32", *self.cache_specs[1]])
         self.cache = program(np.array([[self.read]], "int32"), *self.cache)
         return kept[None]
 
@@ -203,17 +205,10 @@ class _Batch:
         return keras.tree.pack_sequence_as(self.layout, list(cache))
 
     def _program(
-        self,
-        key: Hashable,
-        function: Callable[..., Any],
-        inputs: list[Input],
-        is_one: bool | None = None,
+        self, key: Hashable, function: Callable[..., Any], inputs: list[Input]
     ) -> Callable[..., Any]:
-        """With `is_one`, which says whether there is just one row, the cache follows the inputs."""
-        if key not in self.compiled:  # `Programs` would look at all the weights at each step.
-            if is_one is not None:
-                free = [0] * (not is_one) + [GROWING_AXIS] * self.rewinds
-                inputs = inputs + [_spec_of(tensor, free) for tensor in self.cache]
+        """`Programs` looks for new weights whenever it is asked. Once a batch is enough."""
+        if key not in self.compiled:
             self.compiled[key] = self.programs.get(key, function, inputs, bool(self.room))
         return self.compiled[key]
 
@@ -222,9 +217,10 @@ def _widened(token_ids: np.ndarray, left: int, right: int) -> np.ndarray:
     return np.pad(token_ids, [(0, 0), (left, right)], constant_values=NO_TOKEN)
 
 
-def _spec_of(tensor: Tensor, free_axes: list[int]) -> keras.InputSpec:
-    shape = [None if axis in free_axes else size for axis, size in enumerate(tensor.shape)]
-    return keras.InputSpec(tensor.dtype, shape)
+def _spec_of(tensor: Tensor, rows: int | None, *, grows: bool) -> keras.InputSpec:
+    """Of a part of the cache, with so many rows."""
+    shape = [None if grows and axis == GROWING_AXIS else n for axis, n in enumerate(tensor.shape)]
+    return keras.InputSpec(tensor.dtype, (rows, *shape[1:]))
 
 
 def _with_room(cache: Cache, room: int | None) -> Cache:

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,7 +10,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from keras_transformer_command.json_lines import Answer, answer_lines, standard_input
-from keras_transformer_command.loading import any_encoder, any_generator, any_translator, load_keras
+from keras_transformer_command.loading import any_encoder, any_generator, load_keras
 from keras_transformer_runtime.errors import InputError
 from keras_transformer_runtime.files import has_content, local_path
 from keras_transformer_runtime.folder_json import TRANSLATE
@@ -116,44 +115,9 @@ def translate(
         truncate: Cut a line that is over the limit of 1,024 tokens, instead of refusing it.
         encoding: The encoding of the input. The output is UTF-8.
     """
-    from tqdm import tqdm
+    from keras_transformer_command.translating import translate_lines
 
-    from keras_transformer_runtime.lines import decode_lines
-    from keras_transformer_runtime.streaming import stream
-    from keras_transformer_runtime.text.glossary import read_glossary
-    from keras_transformer_runtime.text.needs import HINTS, hint_for
-
-    source, options = standard_input(), dataclasses.asdict(flags)
-    if flags.glossary:  # Read once, and not for each chunk of lines
-        options["glossary"] = read_glossary(flags.glossary)
-    translator = any_translator(model, allows_lanes=not sys.stdin.isatty())
-
-    def search(lines: list[str]) -> list:
-        count = 1 if n_best is None else n_best
-        return translator.translate_n_best(lines, count, truncate=truncate, **options)
-
-    search([])  # Refuses bad options before anything is typed.
-    unused = [name for name in HINTS if options.get(name) is None and not getattr(translator, name)]
-    if translator.origin:  # It may be a summariser, and `import` has said what it chose.
-        unused.clear()
-    quiet = source.isatty() or sys.stdout.isatty() or not sys.stderr.isatty()
-
-    def search_and_hint(lines: list[str]) -> list:
-        if hint := hint_for(lines, unused):
-            unused.clear()
-            warnings.warn(hint, stacklevel=1)
-        return search(lines)
-
-    number = 0
-    with tqdm(unit=" lines", disable=quiet, leave=False) as bar:
-        for results in stream(search_and_hint, decode_lines(source, "Standard input", encoding)):
-            for hypotheses in results:
-                number += 1
-                for text, value in hypotheses:
-                    text = text.replace("\n", " ")  # A summary may be written as a list.
-                    print(text if n_best is None else f"{number}\t{value:.4f}\t{text}")
-            sys.stdout.flush()
-            bar.update(len(results))
+    translate_lines(model, encoding, n_best, truncate, dataclasses.asdict(flags))
 
 
 def classify(model: Model, pairs: bool = False, encoding: str = "utf-8") -> None:

@@ -1,12 +1,10 @@
 """The CTranslate2 exports of classifiers and embedders, against Python."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from helpers import COMMAND, ROOT, SMALL_MODEL, assert_close, randomize
+from helpers import ROOT, SMALL_MODEL, assert_close, output_without_keras, randomize
 from small_tokenizers import SENTENCES, random_texts, small_tokenizer
 
 import keras_transformer as kt
@@ -98,14 +96,9 @@ def test_a_damaged_head_and_another_task_are_refused(tmp_path):
 def test_the_command_runs_a_stored_export_without_keras(task, output):
     folder = ROOT / f"tests/fixtures/ctranslate2-{task}-v2"
     recorded = json.loads(folder.with_suffix(".json").read_text())
-    command, lines = [sys.executable, "-X", "importtime", *COMMAND[1:]], "\n".join(recorded)
-    run = subprocess.run(
-        [*command, task, folder], input=lines, capture_output=True, encoding="utf-8", check=True
-    )
-    found = [json.loads(line)[output] for line in run.stdout.splitlines()]
+    printed = output_without_keras(task, folder, text="\n".join(recorded))
+    found = [json.loads(line)[output] for line in printed.splitlines()]
     assert_close(np.array(found), np.array(list(recorded.values())), 1e-4)
-    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "ctranslate2" in imported and not imported & {"keras", "tensorflow"}
 
 
 @pytest.mark.slow

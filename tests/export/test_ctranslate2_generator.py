@@ -1,14 +1,12 @@
 """A generator's CTranslate2 export, against Python and Transformers."""
 
 import json
-import subprocess
-import sys
 
 import ctranslate2
 import numpy as np
 import pytest
 from generators import CONTEXT, SIZE, chat_tokenizer, save_generator, their_texts, user
-from helpers import COMMAND, ROOT, assert_close, randomize
+from helpers import ROOT, assert_close, output_without_keras, randomize
 
 import keras_transformer as kt
 from keras_transformer_runtime.ctranslate2_generator import CTranslate2Generator
@@ -117,12 +115,9 @@ def test_a_stream_that_is_left_early_frees_the_engine(exported):
 def test_the_command_chats_on_a_stored_export_without_keras():
     recorded = json.loads(FIXTURE.with_suffix(".json").read_text())
     assert CTranslate2Generator(FIXTURE).generate(recorded["prompts"]) == recorded["texts"]
-    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "generate", FIXTURE, "--chat"]
     message = recorded["prompts"][-1][0]["content"]
-    run = subprocess.run(command, input=message, capture_output=True, encoding="utf-8", check=True)
-    assert run.stdout.strip() == recorded["texts"][-1].strip()
-    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "ctranslate2" in imported and not imported & {"keras", "tensorflow"}
+    printed = output_without_keras("generate", FIXTURE, "--chat", text=message)
+    assert printed.strip() == recorded["texts"][-1].strip()
 
 
 @pytest.mark.slow

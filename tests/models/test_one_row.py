@@ -16,10 +16,10 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, "float32")
 
 
-@pytest.mark.parametrize("rows", [1, 3, 16])
-@pytest.mark.parametrize("width", [512, 515])
-def test_each_form_of_a_product_is_numpys(rows, width):
-    left, table = normal(rows, width), normal(600, width)
+@pytest.mark.parametrize("rows", [1, 2, 3, 7, 16])
+@pytest.mark.parametrize("shape", [(600, 512), (600, 515), (601, 512), (40, 8), (7, 8)])
+def test_each_form_of_a_product_is_numpys(rows, shape):
+    left, table = normal(rows, shape[1]), normal(*shape)
     x, entries, kernel = map(keras.ops.convert_to_tensor, (left, table, table.T.copy()))
     assert_close(tensors.matrix_product(x, kernel), left @ table.T, 1e-3)
     assert_close(tensors.times_transposed(x, entries), left @ table.T, 1e-3)

@@ -1,7 +1,6 @@
 """Paragraphs, protected spans and odd characters, in Python and in both exports."""
 
 import re
-import sys
 import warnings
 from xml.etree import ElementTree
 
@@ -9,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import sacrebleu
-from helpers import COMMAND, ROOT, needs_tensorflow, run, small_model
+from helpers import ROOT, needs_tensorflow, output_without_keras, small_model
 from real_text import CAPTIONS, has_every_span, lines_with_spans, saved_model_of
 
 import keras_transformer as kt
@@ -301,11 +300,9 @@ def test_an_export_keeps_to_the_limit_and_the_suppressed_tokens(tokenizer, tmp_p
 
 
 def test_the_command_runs_an_export_and_its_help_without_keras(engine_folder):
-    command = [sys.executable, "-X", "importtime", *COMMAND[1:]]
-    translated = run([*command, "translate", engine_folder], input=f"{DOG} {DOG}\n")
-    assert translated.stdout == f"{HUND} {HUND}\n"
-    for result in (translated, run([*command, "train", "--help"])):
-        assert " keras\n" not in result.stderr and " tensorflow\n" not in result.stderr
+    translated = output_without_keras("translate", engine_folder, text=f"{DOG} {DOG}\n")
+    assert translated == f"{HUND} {HUND}\n"
+    assert "--output" in output_without_keras("train", "--help")
 
 
 @needs_tensorflow

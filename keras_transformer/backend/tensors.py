@@ -20,7 +20,7 @@ else:
     import torch
 
 _WORTH_TWO_CORES = 100_000  # Weights of a kernel. A smaller product ends before a thread wakes.
-_FITS_THE_CACHE = 2**15  # Weights of a block that stays in a core's own cache
+_FITS_OWN_CACHE, _FITS_SHARED_CACHE = 2**16, 2**21  # Weights
 
 
 def softmax(scores: Tensor) -> Tensor:
@@ -94,12 +94,14 @@ def times_transposed(rows: Tensor, table: Tensor) -> Tensor:
     """A few (rows, width) times the transpose of a large (entries, width) table, with no copy.
 
     TensorFlow rearranges the table for a product with several rows, but not for one with a single
-    row. So each block of the table meets the rows one by one, while it is in the core's cache.
+    row. So each block of the table meets the rows one by one, while it is in the cache.
     """
     if BACKEND != "tensorflow":
         return ops.matmul(rows, transposed(table))
     count, (entries, width) = rows.shape[0], table.shape
-    sizes = [size for size in range(8, _FITS_THE_CACHE // width + 1) if entries % size == 0]
+    sizes = [size for size in range(8, _FITS_OWN_CACHE // width + 1) if entries % size == 0]
+    if not sizes and entries * width <= _FITS_SHARED_CACHE:
+        sizes = [entries]
     if count not in range(2, 8) or not sizes or has_gpu():
         return tf.transpose(tf.matmul(table, rows, transpose_b=True))
     blocks = tf.reshape(table, (-1, 1, max(sizes), width))

@@ -17,7 +17,7 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 7, 16])
-@pytest.mark.parametrize("shape", [(600, 512), (600, 515), (601, 512), (40, 8), (7, 8)])
+@pytest.mark.parametrize("shape", [(600, 512), (600, 515), (601, 512), (4099, 512), (7, 8)])
 def test_each_form_of_a_product_is_numpys(rows, shape):
     left, table = normal(rows, shape[1]), normal(*shape)
     x, entries, kernel = map(keras.ops.convert_to_tensor, (left, table, table.T.copy()))

@@ -179,8 +179,11 @@ def test_a_reranker_keeps_its_head_and_learns_from_pairs(folder):
     ]
     table = save_records(folder / "pairs.jsonl", ("query", "passage", "relevant"), rows)
     options = {"table": table, "valid_table": table, "columns": ("query", "passage", "relevant")}
+    # Each process has other token ids, and from some starts the loss stays flat for 80 steps.
+    options |= QUICK | {"steps": 400, "learning_rate": 0.01, "checkpoint_every": 200}
+    options |= {"dropout": 0.0, "attention_dropout": 0.0}
     tuned = kt.train(
-        kt.TrainingConfig(output=folder / "tuned", init_from=folder / "reranker", **options | QUICK)
+        kt.TrainingConfig(output=folder / "tuned", init_from=folder / "reranker", **options)
     )
     queries, passages, relevant = zip(*rows, strict=True)
     assert tuned.labels == ["LABEL_0"]

@@ -11,6 +11,7 @@ import json
 import random
 import re
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,15 +37,26 @@ def is_same(found: object, alone: object) -> bool:
     return abs(found - alone) < 1e-3 if isinstance(alone, float) else found == alone
 
 
-def asker(folder: str) -> Callable[[list[bytes]], tuple[list[Answer], float]]:
+def value_of(name: str, text: bytes) -> object:
+    """A row's input of that name. Settings follow from its text, so a request mixes several."""
+    number = zlib.crc32(text)
+    settings = {"max_new_tokens": 4 + number % 9, "temperature": number % 2 * 0.8, "top_p": 0.9}
+    return (settings | {"seed": number, "text_pair": b"What happened?"}).get(name, text)
+
+
+def asker(folder: str, signature_name: str) -> Callable[[list[bytes]], tuple[list[Answer], float]]:
     """A function from a request's rows to their answers and the seconds that those took."""
     session = tf.Session(graph=tf.Graph())
-    signature = tf.saved_model.load(session, ["serve"], folder).signature_def["serving_default"]
+    signature = tf.saved_model.load(session, ["serve"], folder).signature_def[signature_name]
     outputs = {name: tensor.name for name, tensor in signature.outputs.items()}
 
     def ask(rows: list[bytes]) -> tuple[list[Answer], float]:
+        inputs = {
+            tensor.name: np.array([value_of(name, row) for row in rows], object)
+            for name, tensor in signature.inputs.items()
+        }
         began = time.perf_counter()
-        found = session.run(outputs, {signature.inputs["text"].name: np.array(rows, object)})
+        found = session.run(outputs, inputs)
         seconds, columns = time.perf_counter() - began, {a: b.tolist() for a, b in found.items()}
         if "entities" in columns:
             columns["entities"] = [json.loads(each or "[]") for each in columns["entities"]]
@@ -53,8 +65,10 @@ def asker(folder: str) -> Callable[[list[bytes]], tuple[list[Answer], float]]:
     return ask
 
 
-def main(folder: str, text: Path, request_count: int, threads: int, line_count: int) -> None:
-    ask, all_lines = asker(folder), gzip.decompress(text.read_bytes()).splitlines()
+def main(
+    folder: str, signature: str, text: Path, request_count: int, threads: int, line_count: int
+) -> None:
+    ask, all_lines = asker(folder, signature), gzip.decompress(text.read_bytes()).splitlines()
     lines, bad = all_lines[:line_count], (b"", INVALID, *LONG_ROWS)
     good = [*lines, *(b" ".join(lines[n : n + 3]) for n in range(0, len(lines) // 6, 3))]
     alone = {row: ask([row])[0][0] for row in (*good, *bad)}
@@ -93,8 +107,18 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="one version of an export")
     parser.add_argument("text", type=Path, help="gzipped texts, one a line")
+    parser.add_argument(
+        "--signature", choices=["serving_default", "pairs", "generate"], default="serving_default"
+    )
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--lines", type=int, default=200, help="how many of the texts to use")
     options = parser.parse_args()
-    main(options.folder, options.text, options.requests, options.threads, options.lines)
+    main(
+        options.folder,
+        options.signature,
+        options.text,
+        options.requests,
+        options.threads,
+        options.lines,
+    )

@@ -135,11 +135,11 @@ def run(command, *, environment=None, check=True, **options):
     return result
 
 
-def output_without_keras(*arguments, text=""):
+def output_without_keras(*arguments, text="", loads="ctranslate2"):
     """What the command prints, once it is clear that it has loaded neither Keras nor TensorFlow."""
     result = run([sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], input=text)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "tyro" in imported and not imported & {"keras", "tensorflow"}
+    assert loads in imported and not imported & {"keras", "tensorflow"}
     return result.stdout
 
 

@@ -302,7 +302,7 @@ def test_an_export_keeps_to_the_limit_and_the_suppressed_tokens(tokenizer, tmp_p
 def test_the_command_runs_an_export_and_its_help_without_keras(engine_folder):
     translated = output_without_keras("translate", engine_folder, text=f"{DOG} {DOG}\n")
     assert translated == f"{HUND} {HUND}\n"
-    assert "--output" in output_without_keras("train", "--help")
+    assert "--output" in output_without_keras("train", "--help", loads="tyro")
 
 
 @needs_tensorflow

@@ -46,6 +46,12 @@ class Preprocessor(abc.ABC):
     def batch(self, rows: Sequence[Row], shape: BatchShape | None) -> Batch:
         """With a `shape`, it is filled up with rows that must add nothing to the loss."""
 
+    def batch_of_step(
+        self, rows: Sequence[Row], shape: BatchShape | None, seed: int, step: int
+    ) -> Batch:
+        """`batch`, for a task that draws anew at each step, as masking does."""
+        return self.batch(rows, shape)
+
 
 def padded(rows: Sequence[Numbers], value: int, shape: BatchShape | None = None) -> np.ndarray:
     """An int32 matrix, as small as will hold the rows unless a `shape` is given."""

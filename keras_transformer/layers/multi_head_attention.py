@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from keras_transformer.backend.basics import Index, Tensor
-from keras_transformer.backend.tensors import swap_heads
+from keras_transformer.backend.tensors import indices, swap_heads, take_per_row
 from keras_transformer.errors import InputError
 from keras_transformer.layers.attention.attention import attend, attention_weights
 from keras_transformer.layers.attention.cache import Memory, OpenCache
@@ -58,13 +58,15 @@ class MultiHeadAttention(AttentionBase):
         position_ids: Tensor | None = None,
         rotation: Rotation | None = None,
         cache: OpenCache | None = None,
+        query_places: Tensor | None = None,
     ) -> Any:
         """From (batch, queries, width) `query` and (batch, keys, any width) `value` to the former.
 
         With `return_attention_scores` it also returns the (batch, heads, queries, keys) weights.
         `attention_bias` is shaped like `attention_mask`, and is added to the scores.
         `position_ids`, (batch, length), are the rotary or ALiBi positions of queries and keys
-        alike. The models fill in `rotation`, and `call_with_cache` fills in `cache`.
+        alike. The models fill in `rotation`, and `call_with_cache` fills in `cache`. An encoder
+        layer that reads only some rows fills in `query_places`, their (batch, queries) columns.
         """
         key = value if key is None else key
         keys = key.shape[1] if cache is None else cache.slots
@@ -72,7 +74,8 @@ class MultiHeadAttention(AttentionBase):
         key_mask = padding_mask_of(value, value_mask=value_mask, key_mask=key_mask)
         mask = attention_mask_of("attention_mask", attention_mask, query, keys, self.num_heads)
         bias = attention_bias_of(attention_bias, query, keys, self.num_heads)
-        position_ids = None if position_ids is None else positions_of(query, position_ids)
+        if position_ids is not None:
+            position_ids = positions_of(query if query_places is None else key, position_ids)
 
         # Linear: Q, K and V, each as (batch, heads, length, size).
         q = split_heads(self.query_dense, query)
@@ -84,10 +87,12 @@ class MultiHeadAttention(AttentionBase):
         if self.normalize_heads:
             q, k = self.query_norm.call(q, training), self.key_norm.call(k, training)
         if self.rotary:
-            q = self.rotary.rotate(q, positions_of(query, position_ids), rotation)
+            own = _query_positions(query, position_ids, query_places)
+            q = self.rotary.rotate(q, own, rotation if query_places is None else None)
             k = self.rotary.rotate(k, positions_of(key, position_ids), rotation)
 
-        if self._method and not isinstance(value, Memory):  # It replaces the paper's way.
+        has_all_rows = query_places is None and not isinstance(value, Memory)
+        if self._method and has_all_rows:  # It replaces the paper's way.
             positions = _positions(query, key, position_ids, cache)
             context = Context(use_causal_mask, query_mask, key_mask, mask, bias, *positions)
             heads, weights = self._by_method(
@@ -100,8 +105,11 @@ class MultiHeadAttention(AttentionBase):
             if use_causal_mask:
                 lengths = ops.shape(q)[2], ops.shape(k)[2]
                 mask = all_of(mask, cache.causal_mask() if cache else causal_mask(*lengths))
+            if self._method and query_places is not None:  # It may have a window.
+                columns = query_places[:, None], indices(ops.shape(k)[2])
+                mask = all_of(mask, self._method.reaches(*columns))
             if self.positions == "alibi":
-                positions = _positions(query, key, position_ids, cache)
+                positions = _positions(query, key, position_ids, cache, query_places)
                 bias = with_alibi(bias, self.num_heads, *positions)
             seed = self.weight_dropout.next_seed(training)
             heads = attend(q, k, v, mask, bias, self.dropout, seed, training)
@@ -201,9 +209,22 @@ def with_weights(result: Any) -> tuple[Tensor, Any]:
 
 
 def _positions(
-    query: Tensor, key: Tensor, position_ids: Tensor | None, cache: OpenCache | None
+    query: Tensor,
+    key: Tensor,
+    position_ids: Tensor | None,
+    cache: OpenCache | None,
+    places: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The positions of the queries, and of all the keys that they meet."""
     if cache:
         return cache.positions, cache.key_positions
-    return positions_of(query, position_ids), positions_of(key, position_ids)
+    return _query_positions(query, position_ids, places), positions_of(key, position_ids)
+
+
+def _query_positions(query: Tensor, position_ids: Tensor | None, places: Tensor | None) -> Tensor:
+    """Queries that stand at `places` among the keys have the positions of those keys."""
+    if places is None:
+        return positions_of(query, position_ids)
+    if position_ids is None:
+        return places
+    return take_per_row(position_ids + ops.zeros_like(places[:, :1]), places)

@@ -38,6 +38,7 @@ class DecodingConfig:
     temperature: Any = None  # None takes the likeliest token.
     top_k: Any = None
     top_p: Any = None
+    all_greedy: Any = None  # Where each row has its own temperature: whether none of them draws
 
     num_beams: int = 1
     no_repeat_ngram_size: int = 0

@@ -29,10 +29,17 @@ def next_tokens(
     To sample, each row takes the `draw` of its seed and its count of new tokens.
     """
     gains, bars = process_logits(logits, texts, column, {}, config)
-    if config.temperature is None:
-        chosen = wide_top_k(gains + bars, 1)[1][:, 0]
-    else:
-        chosen = _sampled(gains + bars, draw(seeds, counts), config)
+
+    def likeliest() -> Tensor:
+        return wide_top_k(gains + bars, 1)[1][:, 0]
+
+    def drawn() -> Tensor:
+        return _sampled(gains + bars, draw(seeds, counts), config)
+
+    if config.all_greedy is None:
+        chosen = likeliest() if config.temperature is None else drawn()
+    else:  # Drawing sorts the whole vocabulary.
+        chosen = ops.cond(config.all_greedy, likeliest, drawn)
     return SearchResult(chosen, take_per_row(gains, chosen[:, None])[:, 0])
 
 

@@ -88,10 +88,12 @@ def decoding_loop(
     seeds: Tensor | None = None,
     limits: Tensor | None = None,
     rewind: Callable[[Any, Tensor], Any] | None = None,
+    has_stopped: Callable[[Tensor], Tensor] | None = None,
 ) -> SearchResult:
     """Takes steps until every row is done, as one loop in a graph.
 
     Sampling needs the (rows,) `seeds`. Any (rows,) `limits` are at most `config.max_new_tokens`.
+    `has_stopped` ends rows by their (rows, length) new ids so far, which NO_TOKEN fills up.
     """
 
     def read(state: State, draft: Tensor | None) -> tuple[Tensor, Any]:
@@ -101,6 +103,13 @@ def decoding_loop(
         logits, cache = start.step(token_ids, state.cache, state.index)
         return logits[0], cache
 
+    def step(state: State) -> State:
+        state = decoding_step(state, driver)
+        if has_stopped is None:
+            return state
+        new = state.token_ids[:, start.last_index + 1 : state.index + 1]
+        return state._replace(done=ops.logical_or(state.done, has_stopped(new)))
+
     driver = Driver(read, lambda part, *arguments: part(config, *arguments), rewind)
     zeros = ops.zeros_like(start.last_ids)
     limits = zeros + config.max_new_tokens if limits is None else limits
@@ -109,7 +118,7 @@ def decoding_loop(
     token_ids = ops.concatenate([start.given["prompt"], room], axis=1)
     end = while_loop(
         lambda state: ops.logical_not(ops.all(state.done)),
-        lambda state: decoding_step(state, driver),
+        step,
         first_state(token_ids, start.last_index, limits, seeds)._replace(cache=start.cache),
         resizable=start.cache_grows,
     )

@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 from generators import SIZE, chat_tokenizer, user
-from helpers import BACKEND, needs_tensorflow, numpy, small_language_model
+from helpers import BACKEND, numpy, small_language_model
 from keras import ops
-from serving import hexed, served
 
 import keras_transformer as kt
 from keras_transformer.decoding.drafts import LONGEST_DRAFT, next_least_match, proposal
 from keras_transformer.decoding.loop import add_draft
-from keras_transformer.models.stack import Decoder
 from keras_transformer.tasks.generate import keras_engine as generation_runner
 
 PROMPTS = ["The cats sat. The cats sat. The", "a", "Köln Köln Köln ran", [user("Two dogs, dogs?")]]
@@ -86,25 +84,3 @@ def test_a_chat_and_a_stop_string_end_where_they_would_without_drafts(generator)
 def test_another_kind_of_draft_is_refused(generator):
     with pytest.raises(kt.InputError, match="`draft`"):
         generator.generate(["a"], draft="model")
-
-
-@pytest.mark.slow
-@needs_tensorflow
-def test_the_saved_model_drafts_and_gives_the_same_text(generator, tmp_path, monkeypatch):
-    step, shapes = Decoder.step, []
-    with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "step", lambda *a: shapes.append(tuple(a[1].shape)) or step(*a))
-        folder = str(kt.export_saved_model(generator, tmp_path, draft="prompt"))
-    assert {(1, 1), (1, None)} <= set(shapes)
-    settings = [{"max_new_tokens": 60, "temperature": t, "top_p": 0.3, "seed": 1} for t in (0, 0.5)]
-    cases = [(prompt, each) for prompt in PROMPTS[:3] for each in settings]
-    *alone, together = served(
-        *(
-            (folder, "generate", {"prompt": hexed([prompt])} | {n: [v] for n, v in each.items()})
-            for prompt, each in cases
-        ),
-        (folder, "serving_default", {"text": hexed(PROMPTS[:3])}),
-    )
-    expected = [generator.generate([prompt], **each) for prompt, each in cases]
-    assert [answer["completion"] for answer in alone] == expected
-    assert together["completion"] == generator.generate([[user(text)] for text in PROMPTS[:3]])

@@ -24,6 +24,7 @@ class Totals(NamedTuple):
     targets: Tensor  # How many are real
     rows: Tensor  # How many have a real target
     weight: Tensor  # The sample weights of the real targets
+    whole: Any = None  # For a loss that compares rows: what it needs of all the others
 
 
 class WeightedBatch(NamedTuple):

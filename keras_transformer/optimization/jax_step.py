@@ -13,7 +13,8 @@ from keras_transformer.optimization.objective import Objective
 def train_step(objective: Objective, state: tuple, data: Any) -> tuple[dict, tuple]:
     weights, others, optimizer_state, metrics = state
     model, batch = objective.model, objective.batch(data)
-    totals, parts = batch.totals(), objective.accumulation_steps
+    with _scope(model, weights, others, metrics):
+        totals, parts = objective.totals(batch), objective.accumulation_steps
 
     def loss_of(weights: list, others: list, metrics: list, part: WeightedBatch) -> tuple:
         with _scope(model, weights, others, metrics, optimizer_state) as scope:

@@ -27,6 +27,8 @@ class Objective(abc.ABC):
     is_built_in: ClassVar[bool] = True
     accuracy_name: ClassVar[str | None] = None
     count_name: ClassVar[str | None] = None  # The name of the logged count of targets
+    # Whether a row's loss depends on the others. Then `share` runs the lanes itself.
+    compares_rows: ClassVar[bool] = False
 
     model: keras.Model
     real_targets: Callable[[Any, Tensor], Tensor]  # It says which rows or tokens count.
@@ -76,6 +78,10 @@ class Objective(abc.ABC):
         inputs = keras.tree.map_structure(lambda each: dense_tensor("x", each), inputs)
         targets, real = self.counted(inputs, dense_tensor("y", targets))
         return WeightedBatch.of(inputs, targets, real, sample_weight)
+
+    def totals(self, batch: WeightedBatch) -> Totals:
+        """What each part of a training update must know of the whole. It may run the model."""
+        return batch.totals()
 
     def share(self, batch: WeightedBatch, totals: Totals, training: bool) -> tuple[Tensor, Sums]:
         """What a part of an update adds to its loss, and to the logs."""

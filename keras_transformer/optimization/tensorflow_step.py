@@ -22,7 +22,7 @@ def train_step(objective: Objective, data: Any) -> dict[str, Tensor]:
     if not all(layer.built for layer in model.layers):  # The step must know all weights.
         model(batch.inputs)
     # Collectives and the optimizer stay outside XLA, where a strategy can run them.
-    totals = batch.totals()
+    totals = objective.totals(batch)
     compute = functools.partial(_accumulated_gradients, objective)
     gradients, sums = (xla_function(compute) if objective.fixed_shapes else compute)(batch, totals)
     if _inspects_gradients(model.optimizer):
@@ -93,7 +93,8 @@ def _accumulated_gradients(
 ) -> tuple[list[Tensor], Sums]:
     model = objective.model
     variables = [variable.value for variable in model.trainable_variables]
-    lanes = lane_count() if objective.is_stock and not objective.fixed_shapes else 1
+    may_split = objective.is_stock and not (objective.fixed_shapes or objective.compares_rows)
+    lanes = lane_count() if may_split else 1
     parts = objective.accumulation_steps * lanes
 
     def gradients_of(part: WeightedBatch) -> tuple[list[Tensor], Sums]:

@@ -12,7 +12,7 @@ from keras_transformer.optimization.objective import Objective
 
 def train_step(objective: Objective, data: Any) -> dict[str, Tensor]:
     model, batch = objective.model, objective.batch(data)
-    totals, parts = batch.totals(), objective.accumulation_steps
+    totals, parts = objective.totals(batch), objective.accumulation_steps
     stacked, so_far = batch.split(parts), Sums(0.0, 0.0)
     model.zero_grad()
     for index in range(parts):

@@ -7,6 +7,8 @@ x = norm(x + feed_forward(x))
 from typing import Any
 
 from keras_transformer.backend.basics import Shape, Tensor
+from keras_transformer.backend.tensors import take_per_row
+from keras_transformer.errors import InputError
 from keras_transformer.layers.base import register
 from keras_transformer.layers.block import Block
 from keras_transformer.layers.masks import padding_mask_of, sequence_width
@@ -42,6 +44,7 @@ class EncoderLayer(Block):
         mask: Tensor | None = None,
         inputs_mask: Tensor | None = None,
         rotation: Rotation | None = None,
+        places: Tensor | None = None,
     ) -> Any:
         """Applies the layer.
 
@@ -55,24 +58,34 @@ class EncoderLayer(Block):
             training: Whether dropout applies.
             mask: Like `inputs_mask`, filled in by Keras with the mask attached to `inputs`.
             rotation: Filled in by the models, which compute rotary angles once for all layers.
+            places: Filled in by a model that reads only these (batch, n) columns. The outputs,
+                `attention_mask` and `attention_bias` then have n rows.
         """
         x = inputs
         sequence_width("inputs", x.shape, self._width)
+        if places is not None and self.attention_method:
+            raise InputError("An `attention_method` computes every row, so it takes no `places`.")
         over_itself: dict[str, Any] = {
             "value_mask": padding_mask_of(x, padding_mask=padding_mask, mask=mask, own=inputs_mask),
             "attention_mask": attention_mask,
             "attention_bias": attention_bias,
             "position_ids": position_ids,
             "rotation": rotation,
+            "query_places": places,
             "return_attention_scores": return_attention_scores,
             "training": training,
         }
 
         h = self.self_attention_residual.pre_norm(x, training)
-        h, weights = with_weights(self.self_attention.call(h, h, **over_itself))
-        x = self.self_attention_residual.add_and_norm(x, h, training)
+        h, weights = with_weights(self.self_attention.call(rows_at(h, places), h, **over_itself))
+        x = self.self_attention_residual.add_and_norm(rows_at(x, places), h, training)
 
         h = self.feed_forward_residual.pre_norm(x, training)
         h = self.feed_forward.call(h, training)
         x = self.feed_forward_residual.add_and_norm(x, h, training)
         return (x, weights) if return_attention_scores else x
+
+
+def rows_at(sequence: Tensor, places: Tensor | None) -> Tensor:
+    """The (batch, n) `places` of (batch, length, ...), or without any the whole sequence."""
+    return sequence if places is None else take_per_row(sequence, places)

@@ -11,7 +11,7 @@ from keras_transformer.backend.tensors import activate
 from keras_transformer.errors import InputError, check_at_least, check_choice, check_number
 from keras_transformer.layers.activations import activation_of
 from keras_transformer.layers.base import KerasOptions, arguments_of, register
-from keras_transformer.layers.pooling import POOLINGS, pool
+from keras_transformer.layers.pooling import POOLINGS
 from keras_transformer.layers.residual import LayerNorm, ReplicaDropout
 from keras_transformer.layers.sublayers import built
 from keras_transformer.models.encoder_model import EncoderModel
@@ -189,8 +189,7 @@ class SequenceClassifier(LabelModel):
         check_choice("pooling", pooling, POOLINGS)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        states = self.encoder(inputs, training=training)
-        return self._logits(pool(states, self.encoder.compute_mask(inputs), self.pooling), training)
+        return self._logits(self._pooled(inputs, [self.pooling], training), training)
 
 
 @register

@@ -10,7 +10,7 @@ from keras_transformer.errors import InputError, check_at_least
 from keras_transformer.layers.activations import Activation
 from keras_transformer.layers.attention.method import AttentionMethod
 from keras_transformer.layers.base import KerasOptions, register
-from keras_transformer.layers.encoder_layer import EncoderLayer
+from keras_transformer.layers.encoder_layer import EncoderLayer, rows_at
 from keras_transformer.layers.residual import new_dropout
 from keras_transformer.layers.rotary_scaling import RotaryScaling
 from keras_transformer.layers.sublayers import built
@@ -130,6 +130,15 @@ class EncoderModel(StackModel):
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         return self.encoder_stack(self._tokens(inputs), training)
+
+    def states_at(self, inputs: Any, places: Tensor, training: bool | None = None) -> Tensor:
+        """The (batch, n, hidden_dim) states of the int32 (batch, n) columns `places`.
+
+        They are those of a call, but the last layer computes no other rows.
+        """
+        if not self._treats_rows_apart():  # A subclass's `call` or a regularizer sees them all.
+            return rows_at(self(inputs, training=training), places)
+        return self.encoder_stack.at(places, self._tokens(inputs), training)
 
     def hidden_states(self, inputs: Any) -> list[Tensor]:
         """The embeddings, then each layer's output: 1 + num_layers of (batch, length, hidden_dim).

@@ -1,13 +1,16 @@
 """An encoder with a head for a task: what classifiers and embedding models share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import keras
+from keras import ops
 
 from keras_transformer.backend.basics import Tensor
 from keras_transformer.errors import check_type
 from keras_transformer.layers.base import KerasOptions
+from keras_transformer.layers.masks import all_of
+from keras_transformer.layers.pooling import pool
 from keras_transformer.models.base import BaseModel
 from keras_transformer.models.encoder_model import EncoderModel
 
@@ -55,6 +58,25 @@ class HeadedModel(BaseModel):
     def attention_scores(self, inputs: Any) -> dict[str, Tensor]:
         """Those of the encoder."""
         return self.encoder.attention_scores(inputs)
+
+    def _pooled(
+        self,
+        inputs: Any,
+        kinds: Sequence[str],
+        training: bool | None,
+        is_pooled: Tensor | None = None,
+    ) -> Tensor:
+        """Float32 (batch, kinds · width), of the real tokens at which any `is_pooled` is True."""
+        mask = all_of(self.encoder.compute_mask(inputs), is_pooled)
+        if tuple(kinds) != ("first",):
+            states = self.encoder(inputs, training=training)
+            return ops.concatenate([pool(states, mask, kind) for kind in kinds], axis=1)
+        rows = inputs["token_ids"] if isinstance(inputs, Mapping) else inputs
+        places = ops.zeros((ops.shape(ops.convert_to_tensor(rows))[0], 1), "int32")
+        if mask is not None:  # Padding or a prompt may come first.
+            places += ops.cast(ops.argmax(ops.cast(mask, "int32"), axis=1), "int32")[:, None]
+            mask = ops.any(mask, axis=1, keepdims=True)
+        return pool(self.encoder.states_at(inputs, places, training), mask, "first")
 
     def _input_mask(self, inputs: Any) -> Tensor | None:
         return self.encoder.compute_mask(inputs)

@@ -16,7 +16,7 @@ from keras_transformer.backend.basics import GROWING_AXIS, Index, Tensor
 from keras_transformer.backend.tensors import indices
 from keras_transformer.layers.attention.cache import FixedCache, GrowingCache, OpenCache
 from keras_transformer.layers.decoder_layer import DecoderLayer
-from keras_transformer.layers.encoder_layer import EncoderLayer
+from keras_transformer.layers.encoder_layer import EncoderLayer, rows_at
 from keras_transformer.layers.masks import all_of
 from keras_transformer.layers.multi_head_attention import with_weights
 from keras_transformer.layers.positional_encoding import (
@@ -83,6 +83,7 @@ class Stack(Generic[Layer]):
         training: bool | None,
         record: Record | None,
         *memory: Tensor | None,
+        last: dict[str, Any] | None = None,  # What the last layer takes in place of the usual
         **masks: Tensor | None,
     ) -> Tensor:
         x = self._embed(tokens, training)
@@ -91,7 +92,8 @@ class Stack(Generic[Layer]):
             "return_attention_scores": bool(record and record.has_scores),
         }
         for layer, positions in self._placed_layers(x, tokens):
-            outputs, weights = with_weights(layer(x, *memory, **masks, **positions, **flags))
+            arguments = masks | positions | (last if last and layer is self.layers[-1] else {})
+            outputs, weights = with_weights(layer(x, *memory, **arguments, **flags))
             if record:
                 record.states.append(x)
                 record.scores.append(weights)
@@ -138,6 +140,22 @@ class Encoder(Stack[EncoderLayer]):
         """The (batch, length, width) states."""
         packing = source.sharing_a_sequence(source)
         return self._run(source, training, record, padding_mask=source.mask, attention_mask=packing)
+
+    def at(self, places: Tensor, source: StackInput, training: bool | None) -> Tensor:
+        """The (batch, n, width) states of (batch, n) columns. The last layer computes no others."""
+        if self.layers[-1].attention_method:
+            return rows_at(self(source, training), places)
+
+        def of_queries(values: Tensor | None) -> Tensor | None:  # One row may serve a whole batch.
+            return None if values is None else rows_at(values + 0 * places[:, :1], places)
+
+        queries = StackInput(None, sequences=of_queries(source.sequences))
+        last = {"places": places, "attention_mask": queries.sharing_a_sequence(source)}
+        if self.position_bias:
+            keys = positions_of(source.ids, source.positions if source.has_gaps else None)
+            last["attention_bias"] = self.position_bias(of_queries(keys), keys)
+        masks = {"padding_mask": source.mask, "attention_mask": source.sharing_a_sequence(source)}
+        return self._run(source, training, None, last=last, **masks)
 
 
 class Decoder(Stack[DecoderLayer]):

@@ -68,6 +68,7 @@ class Family:
         weights: The table of their bare model, from the config.
         prefix: What those names start with once the model has a head.
         renames: Patterns and replacements that make the table's names of any newer ones.
+        adapter_renames: The other way, for an adapter, which names modules as they are in memory.
         logits: The table of what turns states into logits, beside their `lm_head`.
         heads: An encoder's heads to "classify" and to "tag", from the config.
         unused: A pattern of their weights that change nothing in the outputs.
@@ -83,6 +84,7 @@ class Family:
     weights: Callable[[Config], Table]
     prefix: str = ""
     renames: Sequence[tuple[str, str]] = ()
+    adapter_renames: Sequence[tuple[str, str]] = ()
     logits: Table = dataclasses.field(default_factory=dict)
     heads: Callable[[Config], Mapping[str, Head]] = lambda config: {}
     unused: str = ""

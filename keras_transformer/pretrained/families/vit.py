@@ -29,6 +29,13 @@ _RENAMES = [
     (r"mlp\.fc1", "intermediate.dense"),
     (r"mlp\.fc2", "output.dense"),
 ]
+_ADAPTER_RENAMES = [
+    (r"encoder\.layer\.", "layers."),
+    (r"attention\.attention\.([qkv])\w+", r"attention.\1_proj"),
+    (r"attention\.output\.dense", "attention.o_proj"),
+    (r"intermediate\.dense", "mlp.fc1"),
+    (r"output\.dense", "mlp.fc2"),
+]
 # Those of Transformers' image processor
 _DEFAULTS: dict[str, Any] = {
     "size": 224,
@@ -122,6 +129,7 @@ FAMILY = Family(
     weights,
     prefix="vit.",
     renames=_RENAMES,
+    adapter_renames=_ADAPTER_RENAMES,
     heads=heads,
     unused=r"pooler\..*",
     has_preprocessor=True,

@@ -8,18 +8,33 @@ import numpy as np
 
 from keras_transformer.backend.hardware import shard_count
 from keras_transformer.data.encoded_corpus import EncodedCorpus, Mixture
-from keras_transformer.data.preprocessor import Batch
+from keras_transformer.data.preprocessor import Batch, Preprocessor
 from keras_transformer.data.shapes import bucket_length, cut_by_budget, shared_shapes
 from keras_transformer.errors import InputError
+from keras_transformer.tokenizers.vocabulary import Vocabulary
 
 _ROWS_AT_ONCE = 1000
+
+
+class ComparingPreprocessor(Preprocessor):
+    """For a loss that compares a batch's rows, which must therefore meet at random, not by length.
+
+    A batch has at most `batch_size` rows or, without that, as many as `batch_tokens` holds at their
+    mean width. Given a shape, `batch` chooses among a few of its own, whose rows are a multiple of
+    that shape's.
+    """
+
+    def __init__(self, tokenizer: Vocabulary, max_length: int, batch_size: int | None) -> None:
+        super().__init__(tokenizer, max_length)
+        self.batch_size = batch_size
 
 
 class TokenBatches:
     """An endless series of batches, in which each epoch holds each row once.
 
     Rows are sorted by length with ties in random order, so every epoch is cut at the same places
-    into the same number of batches, but with other members and in another order.
+    into the same number of batches, but with other members and in another order. The rows of a
+    `ComparingPreprocessor` are only shuffled.
 
     Args:
         corpus: The rows.
@@ -46,6 +61,16 @@ class TokenBatches:
         self._corpus, self._seed = corpus, seed
         longest = corpus.preprocessor.widths(corpus.lengths).astype(np.int64)
         limit = int(longest.max())
+        shards = shard_count() * parts if shard_count() > 1 else 1
+        self._order: tuple[int, np.ndarray, np.ndarray] | None = None
+        self._class_weights = self._balancing_weights() if balances_classes else None
+        if isinstance(corpus.preprocessor, ComparingPreprocessor):
+            size = corpus.preprocessor.batch_size or max(int(batch_tokens / longest.mean()), 2)
+            count = -(-len(corpus) // size)  # They are equally full, so that none is nearly empty.
+            self._sort_keys = np.zeros_like(longest)
+            self._cuts = [len(corpus) * batch // count for batch in range(count + 1)]
+            self._shapes = [(shards, limit) if fixed_shapes else None] * count
+            return
         if limit > batch_tokens:
             raise InputError(f"`batch_tokens` is {batch_tokens}, but a row has {limit} tokens.")
         # Rows of one width are ordered by how much longer their last column is than their first.
@@ -62,13 +87,10 @@ class TokenBatches:
             sizes = [(batch_tokens // width, width) for _, width in sizes]
         elif fixed_shapes:
             sizes = shared_shapes(sizes, batch_tokens)
-        shards = shard_count() * parts if shard_count() > 1 else 1
         self._shapes = [
             (rows + -rows % shards, width) if fixed_shapes or by_buckets else None
             for rows, width in sizes
         ]
-        self._order: tuple[int, np.ndarray, np.ndarray] | None = None
-        self._class_weights = self._balancing_weights() if balances_classes else None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -81,7 +103,8 @@ class TokenBatches:
         batch = turns[position]
         members = order[self._cuts[batch] : self._cuts[batch + 1]]
         rows = [self._corpus[index] for index in members]
-        arrays = self._corpus.preprocessor.batch(rows, self._shapes[batch])
+        preprocessor = self._corpus.preprocessor
+        arrays = preprocessor.batch_of_step(rows, self._shapes[batch], self._seed, step)
         if self._class_weights is None:
             return arrays
         inputs, targets, *_ = arrays

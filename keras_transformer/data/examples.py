@@ -41,12 +41,12 @@ TEXT_PAIRS = [
 ]
 _SECOND_TEXTS = {name_key(second) for _, second in TEXT_PAIRS if second not in TEXT_NAMES}
 _SECOND_TEXTS |= {"context"}
-_CLASS_NAMES = ("label", "labels", "category", "class", "intent", "sentiment", "topic", "target")
-_SCORE_NAMES = ("score", "similarity", "relevance", "rating")
+CLASS_NAMES = ("label", "labels", "category", "class", "intent", "sentiment", "topic", "target")
+SCORE_NAMES = ("score", "similarity", "relevance", "rating")
 LABEL_SHAPES = [
     (*texts, label)
     for texts in [*((name,) for name in TEXT_NAMES), *TEXT_PAIRS]
-    for label in (*_CLASS_NAMES, *_SCORE_NAMES)
+    for label in (*CLASS_NAMES, *SCORE_NAMES)
 ]
 _TOTALS = ("total", "grand total", "sum", "average", "mean", "summe", "gesamt", "ergebnis")
 _WEIGHT_NAMES = ("weight", "sampleweight")
@@ -63,7 +63,7 @@ def read_pairs(file: TableFile, columns: Sequence[str] | None) -> Iterator[tuple
             f"{file.path} has an 'instruction' beside {list(table.shape)}, which only "
             "`task=generate` reads. To leave it out, choose two `columns`."
         )
-    for record in _counted_records(table):
+    for record in counted_records(table):
         source, target = table.texts(record)
         yield source, target
 
@@ -83,10 +83,10 @@ def read_labelled(
     cells = [cell for cell in map(answer.value, table.sample) if not labels.is_missing_number(cell)]
     are_numbers = bool(cells) and all(map(labels.looks_like_number, cells))
     # In a column of any other name, `4,75` may be the classes 4 and 75.
-    is_score = any(name in name_key(answer.name) for name in _SCORE_NAMES)
+    is_score = any(name in name_key(answer.name) for name in SCORE_NAMES)
     has_commas = is_score and any(map(labels.has_decimal_comma, cells))
     unlabelled, first_unlabelled, record = 0, "", None
-    for record in _counted_records(table):
+    for record in counted_records(table):
         label = _label(answer, record)
         if labels.is_missing_number(label) if are_numbers else labels.is_blank(label):
             if label is not None and str(label).strip():
@@ -118,7 +118,7 @@ def _label(column: Column, record: Record) -> Any:
     return label if isinstance(label, str | int | float | list | None) else str(label)
 
 
-def _counted_records(table: Table) -> Iterator[Record]:
+def counted_records(table: Table) -> Iterator[Record]:
     """Follows or refuses the other keys that say how much a record counts."""
     chosen = {column.path[0] for column in table.columns}
     weights = [name for name in table.names if name_key(name) in _WEIGHT_NAMES and table.shape]

@@ -93,7 +93,11 @@ def _choose(
     return chosen
 
 
-def _key(example: Example, seed: int) -> bytes:
+def folded(text: str) -> str:
     """Equal for texts that differ only in case, spacing or the spelling of accents."""
-    texts = (unicodedata.normalize("NFC", " ".join(a.split()).casefold()) for a in example[:-1])
+    return unicodedata.normalize("NFC", " ".join(text.split()).casefold())
+
+
+def _key(example: Example, seed: int) -> bytes:
+    texts = map(folded, example[:-1])
     return hashlib.sha256("\n".join([str(seed), *texts]).encode(errors="replace")).digest()[:12]

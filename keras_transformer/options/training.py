@@ -16,7 +16,7 @@ from keras_transformer.options.groups import given
 from keras_transformer.options.search import MAX_BEAMS
 
 DEFAULT_TASK, USUAL_MAX_LENGTH = "translate", 256
-_PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "auto")
+_PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "bfloat16", "auto")
 _WIDTHS = ("hidden_dim", "intermediate_dim", "num_heads", "key_dim", "value_dim", "lora_rank")
 _PATHS = (
     *("output", "source", "target", "valid_source", "valid_target", "table", "valid_table"),
@@ -35,7 +35,8 @@ class TrainingConfig:
     output: Path
     """The training folder, which is also the model folder."""
     task: str | None = None
-    """What to learn: translate, classify, tag or generate. By default init_from's, or translate."""
+    """What to learn: translate, classify, tag, embed, generate or masked (BERT's own objective). By
+    default init_from's, or translate."""
     problem_type: Literal["single_label", "multi_label", "regression"] | None = None
     """Whether a text to classify has one label, several or a score; by default as the data has."""
 
@@ -49,7 +50,7 @@ class TrainingConfig:
     valid_target: Path | None = None
     """Their translations."""
     text: tuple[Path, ...] | Path | None = None
-    """To generate: plain text, or .gz. Each file is a document, and a corpus."""
+    """To generate, or for masked: plain text, or .gz. Each file is a document, and a corpus."""
     valid_text: Path | None = None
     """Plain text for validation."""
     table: tuple[Path, ...] | Path | None = None
@@ -57,12 +58,13 @@ class TrainingConfig:
     valid_table: Path | None = None
     """Validation examples in the same form."""
     validation_split: float | None = None
-    """To classify or tag without validation text: the share of each class's texts to hold out for
-    it, or 0 for none. By default none of fewer than 200 texts, then 10%, and 4% of 10,000."""
+    """For an encoder without validation text: the share of each class's texts to hold out for it,
+    or 0 for none. By default none of fewer than 200 texts, then 10%, and 4% of 10,000."""
     columns: tuple[str, ...] | None = None
     """By name or by number from 1: source and target (in TMX and XLIFF, languages); or text, any
-    second text, and label; or words and tags; or question and answer, or one of chats.
-    By default those whose names are known, or the first of a table without names."""
+    second text, and label; or words and tags; or anchor, positive, and any negatives or a score;
+    or question and answer, or one of chats. By default those whose names are known, or the first of
+    a table without names."""
     format: (
         Literal["tsv", "csv", "xlsx", "jsonl", "parquet", "tmx", "xliff", "po", "conll"] | None
     ) = None
@@ -86,8 +88,8 @@ class TrainingConfig:
     encoding: str = "utf-8"
     """The encoding of all text files."""
     max_length: int | None = None
-    """Longer pairs and chats are skipped, texts to classify cut, and texts to tag read in windows.
-    Plain text is packed into rows of this length. By default 256, and for chats 1024."""
+    """Longer pairs and chats are skipped, texts to classify or embed cut, and texts to tag read in
+    windows. Plain text is packed into rows of this length. By default 256, and for chats 1024."""
     vocabulary_size: int | None = None
     """The size of the joint vocabulary. The preset's shrinks to fit a small corpus."""
     tokenizer: Path | None = None
@@ -99,9 +101,15 @@ class TrainingConfig:
     preset: Literal["tiny", "tiny-post-norm", "small", "base", "big", "tiny-lm"] | None = None
     """The model's shape and its training recipe; by default tiny or, to generate, tiny-lm."""
     init_from: Path | None = None
-    """Fine-tune this model folder: take its shape, weights and tokenizer, and a gentle recipe."""
+    """Fine-tune this model folder: take its shape, weights and tokenizer, and a gentle recipe. For
+    masked it may also be a checkpoint's name or folder."""
     lora_rank: int | None = None
     """With init_from: train only updates of this rank, which are merged into the stored model."""
+    lora_alpha: float | None = None
+    """LoRA's updates are scaled by this over the rank. By default it is the rank."""
+    lora_targets: tuple[str, ...] | None = None
+    """The projections that LoRA adapts, such as: query value. PEFT's names work too. By default
+    all."""
     num_layers: int | None = None
     """The depth of encoder and decoder."""
     num_decoder_layers: int | None = None
@@ -150,6 +158,9 @@ class TrainingConfig:
     """Instead of steps: the number of passes over the corpus."""
     batch_tokens: int | None = None
     """The most tokens on either side of one update, over all devices."""
+    batch_size: int | None = None
+    """To embed, instead of batch_tokens: the most pairs of one update, over all devices. They are
+    each other's negatives. By default 32."""
     accumulation_steps: int = 1
     """Work through each update in so many parts, to save memory."""
     model_parallel: int | None = None
@@ -172,8 +183,9 @@ class TrainingConfig:
     """Save time by leaving that penalty out of so many first steps."""
     clip_norm: float | None = None
     """Scale the whole gradient down to at most this norm."""
-    precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "auto"] = "float32"
-    """The dtype policy; auto is bfloat16 where that is faster. Stored weights are float32."""
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "bfloat16", "auto"] = "float32"
+    """The dtype policy; auto is mixed_bfloat16 where that is faster. bfloat16 is for LoRA, whose
+    frozen weights then take half the memory."""
     use_xla: bool | None = None
     """Compile with XLA; by default on GPUs only."""
     seed: int = 0
@@ -216,6 +228,7 @@ def check_config(config: TrainingConfig) -> None:
     local_path(config.output)
     _check_sources(config)
     check_at_least(1, lora_rank=config.lora_rank)
+    check_positive(lora_alpha=config.lora_alpha)
     check_number(1, below=1001, **given(config, ("num_layers", "num_decoder_layers")))
     check_number(1, below=2**17, **given(config, _WIDTHS))
     check_number(1, below=2**22, vocabulary_size=config.vocabulary_size)
@@ -229,7 +242,7 @@ def check_config(config: TrainingConfig) -> None:
     check_at_least(
         1, checkpoint_every=config.checkpoint_every, vocabulary_size=config.vocabulary_size
     )
-    check_at_least(2, batch_tokens=config.batch_tokens, max_length=config.max_length)
+    check_at_least(2, **given(config, ("batch_tokens", "batch_size", "max_length")))
     check_at_least(0, warmup_steps=config.warmup_steps, consistency_start=config.consistency_start)
     check_number(0, below=2**32, seed=config.seed)
     check_number(0, below=1, **given(config, ("label_smoothing", "validation_split")))
@@ -267,9 +280,16 @@ def _check_sources(config: TrainingConfig) -> None:
         )
     if config.lora_rank and not config.init_from:
         raise InputError("`lora_rank` needs a model to adapt: give `init_from`.")
+    if not config.lora_rank and (named := given(config, ("lora_alpha", "lora_targets"))):
+        raise InputError(f"`{next(iter(named))}` needs `lora_rank`.")
+    if config.precision == "bfloat16" and not config.lora_rank:
+        raise InputError(
+            "`precision=bfloat16` needs `lora_rank`: weights of 16 bits would lose their updates. "
+            "Use `precision=mixed_bfloat16`."
+        )
     if config.valid_source and config.valid_table:
         raise InputError("Give `valid_source` and `valid_target`, or `valid_table`, not both.")
-    if config.validation_split and (config.valid_source or config.valid_table):
+    if config.validation_split and (config.valid_source or config.valid_table or config.valid_text):
         raise InputError("Give validation text or `validation_split`, not both.")
     if config.tokenizer and config.init_from:
         raise InputError("`init_from` brings its own tokenizer: leave `tokenizer` out.")

@@ -4,6 +4,7 @@ Each option has the last of these values: the preset's, that of the gentle recip
 parent, the task's, and the user's.
 """
 
+import concurrent.futures
 import dataclasses
 import inspect
 from collections.abc import Mapping
@@ -165,8 +166,14 @@ def _model_arguments(trainer: Trainer, preset: str, fixed: Mapping[str, Any]) ->
             raise InputError(
                 f"`{name}` is {value}, but the model of `init_from` has {arguments[name]}."
             )
-    with keras.StatelessScope(initialize_variables=False):  # Checks without allocating.
-        model = trainer.body_type.from_config({"vocabulary_size": 8} | arguments | overrides)
+
+    def unallocated() -> keras.Model:
+        with keras.StatelessScope(initialize_variables=False):
+            return trainer.body_type.from_config({"vocabulary_size": 8} | arguments | overrides)
+
+    # Keras would allocate these weights later, if their thread were still there.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        model = thread.submit(unallocated).result()
     set_later = ("vocabulary_size", "use_xla", *SpecialIds().as_model_arguments())
     arguments |= arguments_of(model)
     return {name: value for name, value in arguments.items() if name not in set_later}

@@ -1,4 +1,4 @@
-"""Fine-tuning an encoder with a head: the recipe that classifying and tagging share."""
+"""Fine-tuning an encoder with a head: the recipe that classifying, tagging and embedding share."""
 
 import abc
 import collections
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from keras_transformer.data.corpus import BaseCorpus
-from keras_transformer.data.holdout import FEWEST_TEXTS, hold_out
+from keras_transformer.data.holdout import FEWEST_TEXTS, Split, hold_out
 from keras_transformer.data.labels import listed
 from keras_transformer.data.preprocessor import Example
 from keras_transformer.errors import InputError
@@ -64,12 +64,13 @@ class ReportValidator(Validator):
             yield "confusion/validation", plot_confusion(self._report)
 
 
-class EncoderTrainer(Trainer):
-    """The parent may be any encoder's task. Its head stays if it has all the data's labels."""
+class FineTuningTrainer(Trainer):
+    """The rate, the schedule and the held-out text of a run whose parent is any encoder's task."""
 
     body_type, default_preset = EncoderModel, "pretrained"
     parent: EncoderTask[Any]
-    problem_type = "single_label"
+    rate_factor, usual_epochs = 1.0, _EPOCHS
+    has_classes = False
 
     def propose(self, recipe: Recipe) -> Proposal:
         config, parent, corpora = self.config, self.parent, self.text.corpora
@@ -81,7 +82,7 @@ class EncoderTrainer(Trainer):
             )
         encoder = parent.model.encoder
         longest = min(config.max_length or USUAL_MAX_LENGTH, parent.max_length)
-        rate = _RATE_TIMES_SIZE / (encoder.num_layers * encoder.hidden_dim**2)
+        rate = self.rate_factor * _RATE_TIMES_SIZE / (encoder.num_layers * encoder.hidden_dim**2)
         batch_tokens = 256 * round(_TEXTS_A_BATCH * _mean_length(corpora, parent, longest) / 256)
         defaults = {
             "learning_rate": min(rate * (4 if config.lora_rank else 1), _HIGHEST_RATE),
@@ -90,21 +91,83 @@ class EncoderTrainer(Trainer):
             "label_smoothing": 0.0,
             "clip_norm": 1.0,
         }
-        digest = hashlib.sha256(repr(self.labels).encode()).hexdigest()[:12]
+        facts = self._facts()
         text, share, note = self._split()
-        facts = {
-            "`validation_split`": share,
-            "`class_weight`": config.class_weight,
-            "`problem_type`": self.problem_type,
-            "the set of labels": f"{len(self.labels)} with the checksum {digest}",
-        }
         return Proposal(
             defaults=defaults,
-            schedule=functools.partial(_schedule, config),
-            facts=facts,
+            schedule=functools.partial(_schedule, config, self.usual_epochs),
+            facts={"`validation_split`": share} | facts,
             notes=[*self._first_examples(self._shown), *note],
             text=text,
         )
+
+    def compile(self, plan: Plan, model: Any) -> None:
+        model.compile(
+            self.optimizer(plan),
+            label_smoothing=plan.recipe.label_smoothing,
+            accumulation_steps=self.config.accumulation_steps,
+        )
+
+    def optimizer(self, plan: Plan) -> FusedAdam:
+        recipe = plan.recipe
+        assert recipe.learning_rate
+        rate = LinearSchedule(
+            recipe.learning_rate, recipe.warmup_steps, recipe.steps, recipe.cooldown
+        )
+        decay, clip = recipe.weight_decay or None, plan.clip_norm
+        return FusedAdam(rate, epsilon=1e-8, weight_decay=decay, global_clipnorm=clip)
+
+    def _facts(self) -> dict[str, Any]:
+        """What else a resumed run must share."""
+        return {}
+
+    def _classes_of(self, example: Example) -> Iterable[str] | None:
+        """Those that it teaches, or None if it cannot be scored."""
+        return ()
+
+    def _hold_out(self, share: float | None) -> Split:
+        return hold_out(self.text.corpora, self._classes_of, share, self.config.seed)
+
+    def _split(self) -> tuple[Text, float, list[str]]:
+        """The text once a share of it is held out, that share, and what the user should know.
+
+        A resumed run keeps the share that it began with, even if it now has validation text.
+        """
+        validation, share = self.text.validation, self.config.validation_split
+        if share is None:
+            share = self.record.get("identity", {}).get("`validation_split`")
+        if share == 0 or (share is None and validation is not None):
+            return self.text, 0.0, []
+        split = self._hold_out(share)
+        if self.config.validation_split and not split.held_out:
+            reason = ", since each class must keep a text to learn from" * self.has_classes
+            raise InputError(
+                f"`validation_split={share}` holds out none of the {split.total} examples{reason}. "
+                "Raise it, or leave it out."
+            )
+        if not split.held_out:
+            more = ", and classes that can spare one" * self.has_classes
+            note = (
+                f"Nothing is held out for validation: that takes {FEWEST_TEXTS} different texts"
+                f"{more}. The model will be the last, and has no score."
+            )
+            return self.text, 0.0, [note]
+        if validation is not None:
+            return Text(split.corpora, validation), split.share, []
+        note = (
+            f"{len(split.held_out)} of the {split.total} examples are held out for validation, to "
+            "choose the best model. With `validation_split=0`, a new run learns from all."
+        )
+        return Text(split.corpora, split.held_out, is_held_out=True), split.share, [note]
+
+    def _shown(self, example: Example) -> Example:
+        return example
+
+
+class EncoderTrainer(FineTuningTrainer):
+    """For a head that gives labels. The parent's stays if it has all the data's labels."""
+
+    problem_type, has_classes = "single_label", True
 
     @property
     @abc.abstractmethod
@@ -114,10 +177,6 @@ class EncoderTrainer(Trainer):
     @property
     @abc.abstractmethod
     def keeps_head(self) -> bool: ...
-
-    @abc.abstractmethod
-    def _classes_of(self, example: Example) -> Iterable[str] | None:
-        """Those that it teaches, or None if it cannot be scored."""
 
     @functools.cached_property
     def labels(self) -> list[str]:
@@ -137,52 +196,13 @@ class EncoderTrainer(Trainer):
         model.set_weights(start.get_weights())
         return model
 
-    def compile(self, plan: Plan, model: LabelModel) -> None:
-        recipe = plan.recipe
-        assert recipe.learning_rate
-        rate = LinearSchedule(
-            recipe.learning_rate, recipe.warmup_steps, recipe.steps, recipe.cooldown
-        )
-        decay, clip = recipe.weight_decay or None, plan.clip_norm
-        model.compile(
-            FusedAdam(rate, epsilon=1e-8, weight_decay=decay, global_clipnorm=clip),
-            label_smoothing=recipe.label_smoothing,
-            accumulation_steps=self.config.accumulation_steps,
-        )
-
-    def _split(self) -> tuple[Text, float, list[str]]:
-        """The text once a share of it is held out, that share, and what the user should know.
-
-        A resumed run keeps the share that it began with, even if it now has validation text.
-        """
-        corpora, validation = self.text.corpora, self.text.validation
-        share = self.config.validation_split
-        if share is None:
-            share = self.record.get("identity", {}).get("`validation_split`")
-        if share == 0 or (share is None and validation is not None):
-            return self.text, 0.0, []
-        split = hold_out(corpora, self._classes_of, share, self.config.seed)
-        if self.config.validation_split and not split.held_out:
-            raise InputError(
-                f"`validation_split={share}` holds out none of the {split.total} examples, since "
-                "each class must keep a text to learn from. Raise it, or leave it out."
-            )
-        if not split.held_out:
-            note = (
-                f"Nothing is held out for validation: that takes {FEWEST_TEXTS} different texts, "
-                "and classes that can spare one. The model will be the last, and has no score."
-            )
-            return self.text, 0.0, [note]
-        if validation is not None:
-            return Text(split.corpora, validation), split.share, []
-        note = (
-            f"{len(split.held_out)} of the {split.total} examples are held out for validation, to "
-            "choose the best model. With `validation_split=0`, a new run learns from all."
-        )
-        return Text(split.corpora, split.held_out, is_held_out=True), split.share, [note]
-
-    def _shown(self, example: Example) -> Example:
-        return example
+    def _facts(self) -> dict[str, Any]:
+        digest = hashlib.sha256(repr(self.labels).encode()).hexdigest()[:12]
+        return {
+            "`class_weight`": self.config.class_weight,
+            "`problem_type`": self.problem_type,
+            "the set of labels": f"{len(self.labels)} with the checksum {digest}",
+        }
 
     def _describe_labels(self, counts: collections.Counter[str]) -> Iterator[str]:
         (commonest, most), *_, (rarest, fewest) = counts.most_common(1) + counts.most_common()
@@ -207,8 +227,8 @@ class EncoderTrainer(Trainer):
         return f"{line} and {shared} of the {len(self.text.validation)} validation texts."
 
 
-def _schedule(config: TrainingConfig, steps_per_epoch: int) -> dict[str, Any]:
-    epochs = min(max(_EPOCHS, math.ceil(_FEWEST_STEPS / steps_per_epoch)), _MOST_EPOCHS)
+def _schedule(config: TrainingConfig, usual_epochs: int, steps_per_epoch: int) -> dict[str, Any]:
+    epochs = min(max(usual_epochs, math.ceil(_FEWEST_STEPS / steps_per_epoch)), _MOST_EPOCHS)
     steps = config.steps or (config.epochs or epochs) * steps_per_epoch
     every = steps_per_epoch * max(steps // steps_per_epoch // _EPOCHS, 1)
     every = min(every, _MOST_STEPS_BETWEEN_CHECKPOINTS)

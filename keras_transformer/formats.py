@@ -59,11 +59,12 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     facts = record["identity"]
     if record["format_version"] == 1:
         facts = _FACTS_OF_VERSION_1 | {_as_argument(name): facts[name] for name in facts}
-    facts = {"`task`": "translate"} | facts
+    facts = {"`task`": "translate", "`lora_alpha`": None, "`lora_targets`": None} | facts
     implied: dict[str, Any] = {
         "precision": "mixed_float16" if facts.get("`precision=mixed_float16`") else "float32",
         "fine_tuning_recipe": False,  # It went on by its parent's own recipe.
         "cache_version": 2,
+        "has_keras_lora": True,  # Any LoRA has Keras's shapes, and whole checkpoints.
     }
     if facts["`task`"] == "translate":
         implied["text"] = {"split_sentences": False, "protect": False}

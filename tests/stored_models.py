@@ -4,6 +4,7 @@ import keras
 import numpy as np
 
 import keras_transformer as kt
+from keras_transformer.models.lora import use_keras_lora
 
 IDS = np.array([[5, 6, 7, 8, 3], [9, 3, 0, 0, 0]], "int32")
 PAIR = {"encoder_token_ids": IDS, "decoder_token_ids": IDS[::-1]}
@@ -51,6 +52,7 @@ def own_model_with_newer_options():
 
 def with_lora(model):
     model.enable_lora(2, alpha=3)
+    use_keras_lora(model)  # The stored list of weights has its shapes.
     return model
 
 

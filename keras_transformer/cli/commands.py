@@ -182,7 +182,7 @@ def import_(
     protect: Switch = None,
     dtype: Literal["float32", "bfloat16"] | None = None,
 ) -> None:
-    """Make a model folder of a checkpoint of Hugging Face Transformers.
+    """Make a model folder of a checkpoint of Hugging Face Transformers, or of PEFT's adapter.
 
     Args:
         name: Its name on the Hugging Face Hub, or its folder.
@@ -308,7 +308,7 @@ def evaluate(
 def export(
     model: Model,
     folder: Folder,
-    format: Literal["saved-model", "ctranslate2", "transformers"] = "saved-model",
+    format: Literal["saved-model", "ctranslate2", "transformers", "peft"] = "saved-model",
     quantization: Literal["float32", "int8"] = "float32",
     probes: Path | None = None,
     flags: Annotated[AllFlags, _UNPREFIXED] = AllFlags(),
@@ -316,6 +316,7 @@ def export(
     """Export for TF Serving or CTranslate2, with the model's search or the one given here.
 
     An imported model can also go back to Transformers, with its head and its tokenizer.
+    Of a run with LoRA, peft writes only the adapter and any head.
 
     Args:
         folder: Where to write. A SavedModel becomes the next numbered version in it.
@@ -327,8 +328,8 @@ def export(
     options = given_options(vars(flags) | {"probes": probes})
     if format != "ctranslate2" and quantization != "float32":
         raise InputError("`quantization` needs `format=ctranslate2`.")
-    if format == "transformers" and options:
-        raise InputError(f"`{next(iter(options))}` is no option of `format=transformers`.")
+    if format in ("transformers", "peft") and options:
+        raise InputError(f"`{next(iter(options))}` is no option of `format={format}`.")
     if probes:
         with probes.open("rb") as stream:
             options["probes"] = [a for a in decode_lines(stream, str(probes), "utf-8") if a.strip()]
@@ -340,6 +341,8 @@ def export(
         print(kt.export_saved_model(task, folder, **options))
     elif format == "transformers":
         print(kt.export_transformers(task, folder))
+    elif format == "peft":
+        print(task.save_adapter(folder))
     else:
         print(kt.export_ctranslate2(task, folder, quantization=quantization, **options))
 

@@ -1,7 +1,6 @@
 """An imported model, back in the files of Hugging Face Transformers."""
 
 import inspect
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from keras_transformer.pretrained.catalog import family_of
 from keras_transformer.pretrained.conversion import collect, head_layers, transformers_weights
 from keras_transformer.pretrained.family import PREPROCESSOR_KEY, Config, Family
 from keras_transformer.pretrained.heads import label_config
+from keras_transformer.pretrained.repository import write_file
 from keras_transformer.pretrained.sentence_transformers import module_files
 from keras_transformer.tasks.task import Task, check_has_model, part_of
 from keras_transformer.tokenizers.json_tokenizer import JsonTokenizer
@@ -73,7 +73,7 @@ def export_transformers(source: Task[Any] | keras.Model, folder: PathLike) -> Pa
             files |= own_files(source, files)
     with writing_to(folder), replacing_folder(folder) as draft:
         for name, content in files.items():
-            _write(draft / name, content)
+            write_file(draft / name, content)
     return folder
 
 
@@ -107,22 +107,3 @@ def _check_arguments(model: keras.Model, theirs: Mapping[str, Any], advice: str)
                 f"Transformers' model would differ from this one, whose {name} is {value!r:.80} "
                 f"and not {expected!r:.80}. {advice}"
             )
-
-
-def _write(path: Path, content: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    if path.suffix != ".safetensors":
-        is_json = not isinstance(content, bytes)
-        path.write_bytes(json.dumps(content, indent=2).encode() + b"\n" if is_json else content)
-        return
-    try:
-        import safetensors.numpy
-    except ModuleNotFoundError:
-        raise InputError(
-            'This export needs safetensors: pip install ".[pretrained]" in a checkout.'
-        ) from None
-    try:
-        safetensors.numpy.save_file(content, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:  # Such as a full disk
-        raise OSError(str(error)) from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes it private to its owner.

@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_transformer.backend.basics import Tensor
 from keras_transformer.backend.tensors import matrix_product, take_rows
+from keras_transformer.layers.lora import factors_of, frozen_kernel, has_factors_by_head
 
 
 def project(layer: keras.Layer, inputs: Tensor, input_axes: int = 1) -> Tensor:
@@ -20,12 +21,22 @@ def project(layer: keras.Layer, inputs: Tensor, input_axes: int = 1) -> Tensor:
     """
     if layer.quantization_mode:
         return layer(inputs)
-    kernel = ops.cast(layer.kernel, inputs.dtype)
+    is_apart = layer.lora_enabled and not has_factors_by_head(layer)
+    kernel = ops.cast(frozen_kernel(layer) if is_apart else layer.kernel, inputs.dtype)
     fan_in, output_shape = math.prod(kernel.shape[:input_axes]), tuple(kernel.shape[input_axes:])
-    outputs = matrix_product(ops.reshape(inputs, (-1, fan_in)), ops.reshape(kernel, (fan_in, -1)))
+    rows = ops.reshape(inputs, (-1, fan_in))
+    outputs = matrix_product(rows, ops.reshape(kernel, (fan_in, -1)))
     if layer.bias is not None:
         outputs = ops.add(outputs, ops.reshape(ops.cast(layer.bias, inputs.dtype), (-1,)))
+    if is_apart:
+        outputs = outputs + _low_rank_product(rows, *factors_of(layer))
     return reshape_rows(outputs, inputs, input_axes, output_shape)
+
+
+def _low_rank_product(rows: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """LoRA's s (x A) B."""
+    narrow = ops.matmul(rows, ops.cast(down, rows.dtype))
+    return ops.matmul(narrow if scale == 1 else narrow * scale, ops.cast(up, rows.dtype))
 
 
 def reshape_rows(rows: Tensor, inputs: Tensor, input_axes: int, row_shape: tuple) -> Tensor:

@@ -1,28 +1,34 @@
 """What Keras asks of all our models: configs, LoRA and exports. There is no mathematics here."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from keras_transformer.backend.basics import BACKEND
-from keras_transformer.errors import InputError, check_at_least
+from keras_transformer.errors import InputError, check_at_least, check_positive
 from keras_transformer.layers.base import arguments_of
+from keras_transformer.layers.lora import Factors, add_lora, remove_lora, set_factors
 from keras_transformer.layers.sublayers import (
     apply_sublayer_changes,
     lora_layers,
-    named_sublayers,
     sharing_sublayers,
     sublayer_changes,
     sublayer_ids,
 )
-from keras_transformer.models.copies import with_vocabulary
+from keras_transformer.models.adaptation import Adaptation, Base, Merged
+from keras_transformer.models.copies import checksum_of, with_vocabulary
 from keras_transformer.models.fitting import FittingModel
+from keras_transformer.models.lora import adapt, chosen_projections, projections_of
 
 
 class BaseModel(FittingModel):
     _checkpoint_json: str | None = None  # Keras neither tracks nor interprets text.
+    _base: Base | None = None  # With an adapter
+    _merged: Merged | None = None
 
     @property
     def checkpoint_config(self) -> dict[str, Any] | None:
@@ -33,25 +39,34 @@ class BaseModel(FittingModel):
     def checkpoint_config(self, config: Mapping[str, Any] | None) -> None:
         self._checkpoint_json = json.dumps(config) if config else None
 
-    def enable_lora(self, rank: int, alpha: float | None = None) -> None:
-        """Freezes every weight, and gives each projection that was trainable a low-rank update.
+    def enable_lora(
+        self, rank: int, alpha: float | None = None, targets: str | Sequence[str] | None = None
+    ) -> None:
+        """Freezes every weight, and lets projections learn a low-rank update: x W + s (x A) B.
 
-        The layers of a task's head are left to train whole. Saving and exporting merge the
-        updates in. A compiled model gets a fresh optimizer.
+        The factors have PEFT's shapes, and are float32 whatever the model's dtype is. The layers of
+        a task's head are left to train whole. Saving and exporting merge the updates in, and
+        `save_adapter` stores them alone. A compiled model gets a fresh optimizer.
+
+        Args:
+            rank: The width between A and B.
+            alpha: The scale s is this over the rank. By default it is 1.
+            targets: The projections to adapt; by default all that are trainable. Attention has
+                "query", "key", "value" and "attention_output", and a feed-forward network has
+                "gate", "intermediate" and "output". Parts of a path choose too, such as
+                "cross_attention.query" or "decoder_layers.5", and so do PEFT's names, as "q_proj".
         """
         check_at_least(1, rank=rank)
+        check_positive(alpha=alpha)
         if lora_layers(self):
             raise InputError("This model has LoRA already.")
         if not all(layer.built for layer in self.layers):
             raise InputError("LoRA needs all the weights. Call the model on a batch first.")
-        optimizer, body = _unused(self.optimizer) if self.compiled else None, self._body()
-        for weight in body.weights:
-            weight.trainable = False
-        for _, layer in named_sublayers(body):
-            if layer.trainable and isinstance(layer, keras.layers.Dense | keras.layers.EinsumDense):
-                layer.enable_lora(rank, alpha)
-        if self.compiled:
-            self._recompile(optimizer)
+        projections = chosen_projections(self._body(), targets)
+        if any(layer.kernel_constraint for layer in projections.values()):
+            raise InputError("LoRA cannot keep a `kernel_constraint`. Make the model without one.")
+        with _adapting(self):
+            adapt(projections, rank, alpha, self.checkpoint_config)
 
     def resize_vocabulary(self, size: int) -> Self:
         """A copy of the model with `size` token ids, not compiled, and with any LoRA merged in.
@@ -132,6 +147,87 @@ class BaseModel(FittingModel):
         model._checkpoint_json = origin
         apply_sublayer_changes(model, changes)
         return model
+
+
+def base_of(model: BaseModel) -> Base:
+    """The model as it was before its adapter, or as it is if it has none."""
+    return model._base or Base.of(model, model._body())
+
+
+def unmerged_adaptation(model: BaseModel) -> Adaptation | None:
+    """What `enable_lora` or an adapter has made of the model, if anything."""
+    return model._base and Adaptation.of(model, model._body(), model._base)
+
+
+def note_merged(model: BaseModel, adaptation: Adaptation) -> None:
+    """Lets a loaded model give the adapter that is merged into it, until its weights change."""
+    model._merged = Merged(adaptation, checksum_of(model._body().weights))
+
+
+def adaptation_of(model: BaseModel) -> Adaptation:
+    """The model's LoRA, or else the one that its folder kept beside the merged weights."""
+    adaptation = unmerged_adaptation(model)
+    if not adaptation and model._merged:
+        if model._merged.checksum != checksum_of(model._body().weights):
+            raise InputError(
+                "This model has changed since it was loaded, so the adapter that is merged into "
+                "it no longer describes it. Load it again."
+            )
+        adaptation = model._merged.adaptation
+    if not (adaptation and adaptation.updates):
+        raise InputError(
+            "This model has no adapter. It gets one from `enable_lora`, or from training with "
+            "`lora_rank`. An import merges its adapter for good, as runs of earlier releases did."
+        )
+    if not any(update.down.any() for update in adaptation.updates.values()):
+        raise InputError(
+            "This model's LoRA is empty, since Keras's `load_weights` merges the updates into the "
+            "frozen weights. Call `save_adapter` before that, or keep `kt.callbacks.Checkpoints`."
+        )
+    return adaptation
+
+
+def set_adapter(
+    model: BaseModel,
+    updates: Sequence[Mapping[str, Factors]],
+    values: Sequence[tuple[keras.Variable, np.ndarray]],
+) -> None:
+    """Takes any earlier adapter out of the model, and puts this one in.
+
+    Args:
+        model: It is frozen as by `enable_lora`.
+        updates: Groups of projections that share their A, by path.
+        values: The weights that the adapter changes whole.
+    """
+    projections = projections_of(model)
+    with _adapting(model) as base:
+        for layer in projections.values():
+            if layer.lora_enabled:
+                remove_lora(layer)
+        for weight, original in base.originals.values():
+            weight.assign(original)
+        for weight, array in values:
+            base.keep(weight)
+            weight.assign(array)
+        for group in updates:
+            first = None
+            for path, (down, up, scale) in group.items():
+                add_lora(layer := projections[path], len(up), scale * len(up), first)
+                set_factors(layer, down, up)
+                first = first or layer
+
+
+@contextlib.contextmanager
+def _adapting(model: BaseModel) -> Iterator[Base]:
+    """Freezes all but the head, and afterwards compiles for the weights that then train."""
+    optimizer = _unused(model.optimizer) if model.compiled else None
+    model._base = base = base_of(model)
+    for weight in model._body().weights:
+        weight.trainable = False
+    yield base
+    model.train_function = model.test_function = model.predict_function = None
+    if model.compiled:
+        model._recompile(optimizer)
 
 
 def _unused(optimizer: keras.Optimizer | None) -> keras.Optimizer | None:

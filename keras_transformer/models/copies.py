@@ -1,14 +1,20 @@
 """Copies of a model: as it is stored and exported, or with a larger vocabulary."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_transformer.backend.basics import BACKEND
 from keras_transformer.errors import InputError, check_at_least
+from keras_transformer.layers.lora import frozen_kernel, is_factor, merged_kernel
 from keras_transformer.layers.sublayers import lora_layers, named_sublayers
+from keras_transformer.models.lora import base_weights, projections_of
+
+_VALUES_A_CHECKSUM = 2**16  # Of each weight
 
 
 def portable_copy(model: keras.Model, dtype: str = "float32") -> keras.Model:
@@ -27,8 +33,12 @@ def portable_copy(model: keras.Model, dtype: str = "float32") -> keras.Model:
 
 def portable(model: keras.Model, dtype: str = "float32") -> keras.Model:
     """The model itself if it is already as `portable_copy` would make it, or else that copy."""
-    is_plain = model.dtype_policy.name == dtype and not (model.use_xla or model.compiled)
-    return model if is_plain and not lora_layers(model) else portable_copy(model, dtype)
+    is_ready = is_plain(model, dtype) and not lora_layers(model)
+    return model if is_ready else portable_copy(model, dtype)
+
+
+def is_plain(model: keras.Model, dtype: str) -> bool:
+    return model.dtype_policy.name == dtype and not (model.use_xla or model.compiled)
 
 
 def with_vocabulary(model: keras.Model, body: keras.Model, size: int) -> Any:
@@ -51,15 +61,48 @@ def copy_weights(
     resize: Callable[[np.ndarray, tuple[int, ...]], np.ndarray] | None = None,
 ) -> None:
     """Fills a copy of the model. A weight of another shape is an error, unless `resize` fits it."""
-    own = ([w for w in each.weights if not w.name.startswith("lora_")] for each in (model, copy))
+    own = ([w for w in each.weights if not is_factor(w)] for each in (model, copy))
     for weight, twin in zip(*own, strict=True):
-        values = ops.convert_to_numpy(weight)
-        twin.assign(resize(values, tuple(twin.shape)) if resize else values)
+        if resize:
+            twin.assign(resize(ops.convert_to_numpy(weight), tuple(twin.shape)))
+        else:
+            _copy(weight, twin)
     twins = dict(named_sublayers(copy))
+    # Keras merges the others, which it rounds to the dtype in which they compute.
+    ours = {path for path in projections_of(model) if path.endswith("_dense")}
     for path, layer in lora_layers(model).items():
-        merged: dict[str, object] = {}
-        layer.save_own_variables(merged)
-        twins[path].load_own_variables(keras.tree.map_structure(ops.convert_to_numpy, merged))
+        if layer.quantization_mode or path not in ours:
+            merged: dict[str, object] = {}
+            layer.save_own_variables(merged)
+            twins[path].load_own_variables(keras.tree.map_structure(ops.convert_to_numpy, merged))
+        else:
+            frozen_kernel(twins[path]).assign(ops.convert_to_numpy(merged_kernel(layer)))
+
+
+def copy_trained(model: keras.Model, copy: keras.Model) -> None:
+    """Brings a copy with the same LoRA, or with none if the model has none, up to date."""
+    unchanged = {id(weight) for weight in base_weights(model)}
+    for weight, twin in zip(model.weights, copy.weights, strict=True):
+        if id(weight) not in unchanged:
+            twin.assign(ops.convert_to_numpy(weight))
+
+
+def checksum_of(weights: Iterable[keras.Variable]) -> str:
+    """Tells a model's weights from others, and is the same for a copy of them in bfloat16.
+
+    It leaves LoRA's factors out, and reads evenly spaced values of a large weight.
+    """
+    digest = hashlib.sha256()
+    for weight in (each for each in weights if not is_factor(each)):
+        values = ops.convert_to_numpy(weight).ravel()
+        digest.update(values[:: len(values) // _VALUES_A_CHECKSUM | 1].astype("bfloat16").tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _copy(weight: keras.Variable, twin: keras.Variable) -> None:
+    """TensorFlow lets the two share their memory until one of them is written to."""
+    shares = BACKEND == "tensorflow"
+    twin.assign(ops.cast(weight, twin.dtype) if shares else ops.convert_to_numpy(weight))
 
 
 def _blank(model: keras.Model, config: dict[str, Any]) -> Any:

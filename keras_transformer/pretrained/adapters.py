@@ -1,7 +1,8 @@
 """LoRA adapters in PEFT's files, and what each makes of its base model's tensors."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ _CLASSES = {  # The end of the name of Transformers' class, by PEFT's task
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
+_LABEL_KEYS = ("id2label", "label2id", "problem_type")
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<embeds>embedding_)?(?P<side>[AB])(\.weight)?")
 _CONV1D = re.compile(r".*\.c_(attn|proj|fc)")  # GPT-2's layers, whose kernels are (inputs, outputs)
 _TOKEN_TABLE = re.compile(r"(.*\.)?(embed_tokens|shared|wte|(word|tok)_embeddings)\.weight")
@@ -61,6 +63,7 @@ class Adapter:
         updates: Those of LoRA.
         replacements: Each stands in for a tensor of the base, and so for all that are tied to it.
         copies: The tensors of `modules_to_save`. They are tied to no other.
+        facts: What `save_adapter` has noted beside the tensors.
     """
 
     def __init__(self, repository: Repository) -> None:
@@ -72,6 +75,7 @@ class Adapter:
             self._check_config()
         if not (files := repository.weight_files(WEIGHTS_FILE, PICKLED_FILE)):
             raise repository.lack_of_weights("its adapter", PICKLED_FILE)
+        self.facts = files[0].metadata
         with repository.refusing():
             self._sort({name: file for file in files for name in file.names})
 
@@ -89,7 +93,30 @@ class Adapter:
                 count = file.shape(stored)[0]
                 if count != len(base.get("id2label") or ()):  # PEFT stores no names of labels.
                     config |= {"num_labels": count, "id2label": None, "label2id": None}
+        if stated_labels := self.label_config():
+            config |= stated_labels | {"num_labels": len(stated_labels["id2label"])}
         return config
+
+    def label_config(self) -> dict[str, Any]:
+        """The entries of a config for its head's labels. Only an adapter of ours has them."""
+        stated = json.loads(self.facts.get("label_config", "{}"))
+        return {key: stated[key] for key in _LABEL_KEYS if key in stated}
+
+    def rename(self, rename: Callable[[str], str]) -> None:
+        self.updates = {rename(name): each for name, each in self.updates.items()}
+        self.replacements = {rename(name): each for name, each in self.replacements.items()}
+        self.copies = {rename(name): each for name, each in self.copies.items()}
+
+    def changes(self, name: str) -> bool:
+        return name in self.updates or name in self.replacements or name in self.copies
+
+    def forget(self, updates: Collection[str] = (), whole: Collection[str] = ()) -> None:
+        """Drops the tensors that have found their place."""
+        for name in updates:
+            self.updates.pop(name, None)
+        for name in whole:
+            self.replacements.pop(name, None)
+            self.copies.pop(name, None)
 
     def _check_config(self) -> None:
         config, known = self.config, {*_FOLLOWED, *_HARMLESS}

@@ -34,7 +34,10 @@ class Checkpoint(Repository):
 
     Attributes:
         config: Its config.json, as any adapter leaves it. With that, a model's weights can go back.
+        checksum: That of the weights of the bare model, once it is loaded.
     """
+
+    checksum: str | None = None
 
     def __init__(self, name_or_folder: PathLike, revision: str | None = None) -> None:
         self._base: Repository | None = None
@@ -69,7 +72,9 @@ class Checkpoint(Repository):
         """Where the model is from, and the licences that its card and its base's state."""
         stated = dict.fromkeys(_licence_of(each) for each in (self, self._base) if each)
         licence = ", ".join(each for each in stated if each != "unknown") or "unknown"
-        return {"name": self.name, "revision": self.revision, "license": licence}
+        checksum = None if self._adapter else self.checksum  # No adapter can be another's base.
+        origin = {"name": self.name, "revision": self.revision, "license": licence}
+        return origin | ({"checksum": checksum} if self.checksum else {})
 
     def open_weights(self, prefix: str, renames: Sequence[tuple[str, str]] = ()) -> set[str]:
         """The `short_name` of each tensor. `Family` explains the arguments."""
@@ -86,11 +91,7 @@ class Checkpoint(Repository):
         self._open(f"{folder}/")
 
     def short_name(self, name: str) -> str:
-        """The same for a model with and without a head, and for BERT's old names of norms."""
-        name = name.removeprefix(self._prefix)
-        for pattern, replacement in self._renames:
-            name = re.sub(pattern, replacement, name)
-        return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+        return short_name(name, self._prefix, self._renames)
 
     def has(self, name: str) -> bool:
         name = self.short_name(name)
@@ -141,6 +142,14 @@ class Checkpoint(Repository):
         if base.find(ADAPTER_CONFIG_FILE):
             raise self.refusal(f"its base, {name}, has an adapter of its own. Merge that one first")
         return base
+
+
+def short_name(name: str, prefix: str, renames: Sequence[tuple[str, str]]) -> str:
+    """The same for a model with and without a head, and for BERT's old names of norms."""
+    name = name.removeprefix(prefix)
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _licence_of(repository: Repository) -> str:

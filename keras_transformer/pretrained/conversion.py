@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_transformer.backend.hardware import assign
 from keras_transformer.errors import InputError
+from keras_transformer.layers.lora import is_factor, merged_kernel
 from keras_transformer.layers.sublayers import named_sublayers
 from keras_transformer.models.encoder_model import EncoderModel
 from keras_transformer.models.headed_model import HeadedModel
@@ -33,8 +34,8 @@ def head_layers(model: HeadedModel) -> Layers:
 def fill(layers: Layers, table: Table, checkpoint: Checkpoint) -> set[str]:
     """Assigns every weight, one at a time. Returns the short names that this accounts for."""
     used: set[str] = set()
-    for path, _, weight in _weights(layers):
-        stored, shape = look_up(table, path), _plain_shape(path, tuple(weight.shape))
+    for path, _, weight in weights_in(layers):
+        stored, shape = look_up(table, path), plain_shape(path, tuple(weight.shape))
         if stored is None:
             raise checkpoint.refusal(f"it has no weight for our {path}")
         if (array := read(stored, checkpoint, weight.dtype)) is None:
@@ -89,12 +90,11 @@ def transformers_weights(model: Model, config: Mapping[str, Any]) -> dict[str, n
 def collect(layers: Layers, table: Table) -> dict[str, np.ndarray]:
     """The inverse of `fill`: float32 arrays, by their names."""
     tensors: dict[str, np.ndarray] = {}
-    for path, layer, weight in _weights(layers):
+    for path, layer, weight in weights_in(layers):
         if layer.quantization_mode:
             raise InputError("A quantized model cannot go back to Transformers. Use its original.")
-        # Only the layer's property has the update of LoRA added.
-        array = _float32(layer.kernel if weight.name == "kernel" else weight)
-        array, stored = array.reshape(_plain_shape(path, array.shape)), look_up(table, path)
+        array = _float32(merged_kernel(layer) if weight.name == "kernel" else weight)
+        array, stored = array.reshape(plain_shape(path, array.shape)), look_up(table, path)
         if stored and stored.name:
             for rule in reversed(stored.rules):
                 array = rule.to_theirs(array)
@@ -107,14 +107,14 @@ def collect(layers: Layers, table: Table) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _weights(layers: Layers) -> Iterator[tuple[str, keras.Layer, keras.Variable]]:
+def weights_in(layers: Layers) -> Iterator[tuple[str, keras.Layer, keras.Variable]]:
     for path, layer in layers.items():
         for weight in layer.weights:
-            if not weight.name.startswith("lora_"):
+            if not is_factor(weight):
                 yield f"{path}.{weight.name}", layer, weight
 
 
-def _plain_shape(path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+def plain_shape(path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Our attention gives the heads an axis of their own, and theirs does not."""
     if path.endswith(".bias"):
         return (math.prod(shape),)

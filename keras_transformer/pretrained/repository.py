@@ -7,7 +7,7 @@ import json
 import re
 import reprlib
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -164,6 +164,7 @@ class Safetensors:
         self._path = path
         with self._opened() as tensors:
             self.names: list[str] = list(tensors.keys())
+            self.metadata: dict[str, str] = tensors.metadata() or {}
 
     def shape(self, name: str) -> tuple[int, ...]:
         with self._opened() as tensors:
@@ -209,6 +210,7 @@ class Pickled:
         if not is_plain:
             raise InputError(f"its {path.name} is damaged, or holds more than named tensors")
         self.names: list[str] = list(self._tensors)
+        self.metadata: dict[str, str] = {}
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._tensors[name].shape)
@@ -221,6 +223,26 @@ class Pickled:
         for rows in _row_ranges(array):
             array[rows] = tensor[rows].float().numpy()
         return array
+
+
+def write_file(path: Path, content: Any, metadata: Mapping[str, str] | None = None) -> None:
+    """Writes bytes, JSON, or the arrays of a .safetensors file with this metadata."""
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix != ".safetensors":
+        is_json = not isinstance(content, bytes)
+        path.write_bytes(json.dumps(content, indent=2).encode() + b"\n" if is_json else content)
+        return
+    try:
+        import safetensors.numpy
+    except ModuleNotFoundError:
+        raise InputError(
+            'This export needs safetensors: pip install ".[pretrained]" in a checkout.'
+        ) from None
+    try:
+        safetensors.numpy.save_file(content, path, metadata={"format": "pt", **(metadata or {})})
+    except safetensors.SafetensorError as error:  # Such as a full disk
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes it private to its owner.
 
 
 def can_read_pickles() -> bool:

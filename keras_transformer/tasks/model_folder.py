@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import json
 import math
 import os
@@ -17,7 +18,9 @@ import keras
 from keras_transformer.backend.hardware import assign
 from keras_transformer.errors import InputError, check_choice
 from keras_transformer.files import draft_folder, flush_folder
-from keras_transformer.models.copies import portable, portable_copy
+from keras_transformer.models.adaptation import Adaptation
+from keras_transformer.models.base import note_merged, unmerged_adaptation
+from keras_transformer.models.copies import is_plain, portable_copy
 from keras_transformer.models.language_model import LanguageModel
 from keras_transformer.tasks.folder import (
     CHECKPOINT_CONFIG_FILE,
@@ -36,6 +39,7 @@ DTYPES = ("float32", "bfloat16", "float16", "mixed_bfloat16", "mixed_float16")
 _HDF5_BYTES_A_WEIGHT = 2**14  # Beside its values, with a wide margin
 _DAMAGE = (zipfile.BadZipFile, OSError, ValueError, KeyError, TypeError, RecursionError)
 _LARGE = 2**28  # In bytes
+_ADAPTATION = "lora.npz"  # In the `.keras` file, so that it is replaced together with the weights
 _TABLE = "layers/reversible_embedding/vars/0"
 
 
@@ -57,7 +61,7 @@ def write_model_folder(folder: Path, contents: Contents) -> None:
     check_replaceable(folder, contents.tokenizer)
     with draft_folder(folder) as draft:
         write_tokenizer(draft, contents.tokenizer)
-        _write_model(draft / MODEL_FILE, _as_stored(contents.model), contents.tokenizer)
+        _write_model(draft / MODEL_FILE, contents.model, contents.tokenizer)
         if contents.checkpoint_config:
             text = json.dumps(contents.checkpoint_config, indent=2)
             (draft / CHECKPOINT_CONFIG_FILE).write_text(text + "\n")
@@ -82,6 +86,7 @@ def read_model_folder(
     model = _read_model(folder / MODEL_FILE, model_type, tokenizer, policy)
     if policy not in (None, model.dtype_policy.name):
         model = portable_copy(model, str(policy))
+    _read_adaptation(folder / MODEL_FILE, model)
     return Contents(settings["task"], model, tokenizer, settings, config)
 
 
@@ -111,10 +116,12 @@ def _policy_name(dtype: DType) -> str | None:
 def _as_stored(model: keras.Model) -> keras.Model:
     """In float32, but a language model in bfloat16 stays so: a float32 copy may not even fit."""
     is_narrow = isinstance(model, LanguageModel) and model.variable_dtype == "bfloat16"
-    return portable(model, "bfloat16" if is_narrow else "float32")
+    dtype = "bfloat16" if is_narrow else "float32"
+    return model if is_plain(model, dtype) else portable_copy(model, dtype)  # Keras merges LoRA.
 
 
 def _write_model(path: Path, model: keras.Model, tokenizer: Vocabulary) -> None:
+    adaptation, model = unmerged_adaptation(model), _as_stored(model)
     with draft_folder(path.parent) as parts, zipfile.ZipFile(path, "w") as archive:
         _check_room(parts, model)
         # Keras would zip in memory, which takes as much again as the weights.
@@ -122,7 +129,19 @@ def _write_model(path: Path, model: keras.Model, tokenizer: Vocabulary) -> None:
         for part in sorted(parts.iterdir()):
             if part.is_file():  # An entry for the empty assets/ would make Keras unzip it all.
                 archive.write(part, part.name)
+        if adaptation:
+            with archive.open(_ADAPTATION, "w", force_zip64=True) as stream:
+                adaptation.write(stream)
         archive.comment = _tie_to(tokenizer)
+
+
+def _read_adaptation(path: Path, model: keras.Model) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if _ADAPTATION in archive.namelist():
+                note_merged(model, Adaptation.read(io.BytesIO(archive.read(_ADAPTATION))))
+    except _DAMAGE as error:
+        raise InputError(f"The adapter in {path} is damaged: {error!s:.200}.") from None
 
 
 def _check_room(folder: Path, model: keras.Model) -> None:
@@ -208,10 +227,10 @@ def _read_large_model(archive: zipfile.ZipFile, policy: str | None) -> keras.Mod
         with h5py.File(path) as stored:
             is_alone = embedding and len(embedding.weights) == 1  # Tied, and not quantized
             table: Any = stored.get(_TABLE) if is_alone else None
-            is_plain = _is_stored_here(table, stored) and table.shape == embedding.weights[0].shape
-            if is_plain:
+            is_direct = _is_stored_here(table, stored) and table.shape == embedding.weights[0].shape
+            if is_direct:
                 assign(embedding.weights[0], table)
-        model.load_weights(path, objects_to_skip=[embedding] if is_plain else None)
+        model.load_weights(path, objects_to_skip=[embedding] if is_direct else None)
     return model
 
 

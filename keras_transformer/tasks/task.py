@@ -43,6 +43,7 @@ TASKS = {
     "embed": f"{__package__}.embed.embedder:Embedder",
     "generate": f"{__package__}.generate.generator:Generator",
 }
+_TEMPLATE = "chat_template.jinja"
 _EXPORTS = {"ctranslate2_engine": "a CTranslate2 export", "saved_model_engine": "a SavedModel"}
 
 
@@ -77,6 +78,7 @@ class Signature(NamedTuple):
 
     function: Callable[..., dict[str, Any]]
     inputs: Mapping[str, str] = {"text": "string"}  # The dtype of each vector, by name
+    warm_up: Mapping[str, Any] = {}  # One row of each input for which no usual value will do
 
 
 class EvaluationFiles(NamedTuple):
@@ -135,11 +137,14 @@ class Task(Generic[Model]):
     @classmethod
     def load(cls, folder: PathLike, *, dtype: DType = None) -> Self:
         """As `keras_transformer.load`, but it refuses another task, and editors see its type."""
-        found = find_stored(folder, cls.name)
+        return cls._opened(find_stored(folder, cls.name), dtype)
+
+    @classmethod
+    def _opened(cls, found: "Stored", dtype: DType) -> Self:
         arguments = cls._arguments_in(found.settings, found.folder)
         engine = part_of(cls, found.engine)
         if engine is None:
-            raise InputError(f"{folder} is an export that a model to {cls.name} cannot have.")
+            raise InputError(f"{found.folder} is an export that a model to {cls.name} cannot have.")
         if found.engine == "keras_engine":
             from keras_transformer.tasks.model_folder import read_model_folder
 
@@ -151,12 +156,14 @@ class Task(Generic[Model]):
         else:
             task = cls(engine(found.folder, found.settings), None, **arguments)  # type: ignore[arg-type]
         task.origin = found.settings.get("origin")
+        task._loaded(found.settings)
         return task
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Writes a model folder: in float32 unless quantized, LoRA merged, and no optimizer.
 
-        `overwrite` replaces a model that was stored there, and never any other file.
+        `overwrite` replaces a model that was stored there, and never any other file. The folder
+        keeps LoRA's updates too, for `save_adapter`.
         """
         check_has_model(self, "be saved")
         from keras_transformer.tasks.model_folder import contents_of, write_model_folder
@@ -169,6 +176,32 @@ class Task(Generic[Model]):
         place = contextlib.nullcontext(folder) if folder.exists() else replacing_folder(folder)
         with writing_to(folder), place as destination:
             write_model_folder(destination, contents)
+
+    def save_adapter(self, folder: PathLike) -> Path:
+        """Writes its LoRA and any head as PEFT's files into a new or empty folder, and returns it.
+
+        The LoRA is that of `model.enable_lora`, of `load_adapter`, or of the run that trained it.
+        """
+        check_has_model(self, "give an adapter")
+        from keras_transformer.pretrained.peft_files import write_adapter
+
+        # Training may have given the model a template that its base lacks.
+        files = {name: each for name, each in self.tokenizer.files.items() if name == _TEMPLATE}
+        return write_adapter(self.model, folder, self.origin, self.checkpoint_config, files)
+
+    def load_adapter(self, folder: PathLike) -> None:
+        """Takes the LoRA and any head of PEFT's files, in place of an adapter that it has.
+
+        The updates stay apart from the frozen weights, and can be trained on. The tokenizer and the
+        labels stay this task's; `from_pretrained` of the adapter gives a task with the adapter's.
+
+        Args:
+            folder: It may also be a name on the Hugging Face Hub.
+        """
+        check_has_model(self, "take an adapter")
+        from keras_transformer.pretrained.peft_files import read_adapter
+
+        read_adapter(self.model, folder, self.checkpoint_config)
 
     def dataset(
         self,
@@ -206,6 +239,14 @@ class Task(Generic[Model]):
     def _preprocessor(self, max_length: int) -> Preprocessor:
         raise InputError(f"A model that is to {self.name} cannot be trained here.")
 
+    @classmethod
+    def _open_parent(cls, name: str, dtype: DType) -> "Task[Any]":
+        """The model of `init_from`, for a run that learns this task."""
+        return load_model_folder(name, "be trained", dtype=dtype)
+
+    def _loaded(self, settings: dict[str, Any]) -> None:
+        """Takes what else it needs from its folder's JSON, once it is opened."""
+
     def _set_options(self, options: dict[str, Any]) -> None:
         """Makes these of `option_groups` its defaults. It must not change an object in place."""
 
@@ -242,10 +283,13 @@ def load(folder: PathLike, *, dtype: DType = None) -> Any:
         dtype: The policy of a Keras model, such as "mixed_bfloat16". By default it is Keras's
             global one or, while that is float32, the stored one.
     """
-    found = find_stored(folder)
+    return open_stored(find_stored(folder), dtype)
+
+
+def open_stored(found: Stored, dtype: DType = None) -> Any:
     if (name := found.settings["task"]) not in TASKS:
         raise InputError(
-            f"The task of {folder} is {name!r:.40}, which this release does not know. "
+            f"The task of {found.folder} is {name!r:.40}, which this release does not know. "
             "Upgrade keras3-transformer."
         )
     return task_class(name).load(found.folder, dtype=dtype)
@@ -253,9 +297,16 @@ def load(folder: PathLike, *, dtype: DType = None) -> Any:
 
 def load_model_folder(folder: PathLike, action: str, *, dtype: DType = None) -> Any:
     """For an `action` that needs the Keras model, such as "be trained". An export is refused."""
-    if kind := _EXPORTS.get(find_stored(folder).engine):
+    found = find_stored(folder)
+    if kind := _EXPORTS.get(found.engine):
         raise refusal(f"{folder} is {kind}", action)
-    return load(folder, dtype=dtype)
+    return open_stored(found, dtype)
+
+
+def open_parent(name: str, task: str | None, dtype: DType) -> Task[Any]:
+    """What `init_from` names, as the run's `task` opens it."""
+    kind: type[Task[Any]] = task_class(task) if task and task in TASKS else Task
+    return kind._open_parent(name, dtype)
 
 
 def find_stored(folder: PathLike, wanted_task: str | None = None) -> Stored:

@@ -2,6 +2,7 @@
 
 Each is a NumPy `.npz` archive, whose checksums reveal damage. It holds `format_version`, `step`,
 and the arrays `weights/N`, `random/N` and `optimizer/N` in the order of Keras's variables.
+With LoRA the frozen weights are left out, and `base` is their checksum. That is version 2.
 """
 
 import contextlib
@@ -19,12 +20,16 @@ from keras import ops
 from keras_transformer.backend.hardware import assign
 from keras_transformer.errors import InputError, TrainingError, TrainingInterrupted, check_at_least
 from keras_transformer.files import DRAFT_PREFIX, PathLike, replacing_file
+from keras_transformer.layers.lora import has_factors_by_head
+from keras_transformer.layers.sublayers import lora_layers
+from keras_transformer.models.copies import checksum_of
+from keras_transformer.models.lora import base_weights, use_keras_lora
 from keras_transformer.training.callbacks import Logs, StepCallback
 from keras_transformer.training.interrupts import HeldSignals
 from keras_transformer.training.strategy import is_chief, sum_over_workers
 
 _LOG = logging.getLogger("keras_transformer")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # What reading a truncated or overwritten archive raises.
 _DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, NotImplementedError, ValueError)
 
@@ -34,6 +39,8 @@ class Checkpoints(StepCallback):
 
     Call `restore` before `fit`, and start the data at the step that it returns. Ctrl-C and SIGTERM
     save and raise `KeyboardInterrupt`. A NaN loss raises `TrainingError` and saves nothing.
+
+    Of a model with LoRA it leaves the frozen weights out, so `restore` needs a model that has them.
 
     Args:
         folder: Where the checkpoints go. Only the chief worker writes.
@@ -70,6 +77,8 @@ class Checkpoints(StepCallback):
             raise InputError(f"The workers see different checkpoints: share {self._store.folder}.")
         if step:
             with strategy.scope() if strategy else contextlib.nullcontext():
+                if lora_layers(model) and self._store.base(step) is None:
+                    use_keras_lora(model)  # The first format has no other.
                 if not model.optimizer.built:
                     model.optimizer.build(model.trainable_variables)
                 self._store.restore(model, step)
@@ -83,7 +92,7 @@ class Checkpoints(StepCallback):
         ]
         if not steps:
             raise InputError(f"There is no checkpoint in {self._store.folder} to average.")
-        model.set_weights(self._store.mean_weights(steps))
+        self._store.average(model, steps)
         return steps
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
@@ -164,8 +173,14 @@ class CheckpointStore:
         return sorted(int(name[1]) for name in names if name)
 
     def save(self, model: Any, step: int) -> None:
+        # A run that began with Keras's own LoRA stays in the format that it began in.
+        is_whole = any(map(has_factors_by_head, lora_layers(model).values()))
+        base = [] if is_whole else base_weights(model)
+        header: dict[str, Any] = {"format_version": 1, "step": step}
+        if base:
+            header |= {"format_version": 2, "base": checksum_of(base)}
         arrays = {
-            name: ops.convert_to_numpy(variable) for name, variable in _variables(model).items()
+            name: ops.convert_to_numpy(each) for name, each in _variables(model, base).items()
         }
         if not all(
             np.isfinite(arrays[name]).all() for name in arrays if name.startswith("weights/")
@@ -173,7 +188,7 @@ class CheckpointStore:
             raise TrainingError(f"The weights are NaN or infinite at step {step}. {self.kept()}")
         try:
             with replacing_file(self.path(step)) as draft, draft.open("wb") as stream:
-                np.savez(stream, format_version=FORMAT_VERSION, step=step, **arrays)
+                np.savez(stream, **header, **arrays)
         except OSError as error:
             raise TrainingError(
                 f"Could not write the checkpoint of step {step}: {error.strerror}. {self.kept()}"
@@ -181,27 +196,28 @@ class CheckpointStore:
 
     def restore(self, model: Any, step: int) -> None:
         """Changes no variable unless the whole file is sound and fits the model."""
-        variables, arrays = _variables(model), self._read(step)
-        for name in sorted(variables.keys() | arrays.keys()):
-            needed = tuple(variables[name].shape) if name in variables else "nothing"
-            stored = arrays[name].shape if name in arrays else "nothing"
-            if needed != stored:
-                raise InputError(
-                    f"{self.path(step)} is of another model or optimizer: "
-                    f"it has {stored} as {name}, where this one has {needed}."
-                )
+        arrays = self._read(step)
+        variables = _variables(model, self._checked_base(model, step))
+        self._check_fit(step, variables, arrays)
         for name, variable in variables.items():
             assign(variable, arrays[name])
 
-    def mean_weights(self, steps: list[int]) -> list[np.ndarray]:
-        """The average of some checkpoints, in the order of `model.weights`."""
-        totals: dict[str, np.ndarray] = {}
+    def average(self, model: Any, steps: list[int]) -> None:
+        """Gives the model the mean of the weights that these checkpoints hold."""
+        variables = _weights(model, self._checked_base(model, steps[-1]))
+        totals: dict[str, Any] = dict.fromkeys(variables, 0)
         for step in steps:
-            for name, array in self._read(step, "weights/").items():
-                totals[name] = totals.get(name, 0) + array.astype(np.float64)
-        return [
-            (totals[f"weights/{n}"] / len(steps)).astype(np.float32) for n in range(len(totals))
-        ]
+            arrays = self._read(step, "weights/")
+            self._check_fit(step, variables, arrays)
+            for name, array in arrays.items():
+                totals[name] = totals[name] + array.astype(np.float64)
+        for name, variable in variables.items():
+            assign(variable, (totals[name] / len(steps)).astype(np.float32))
+
+    def base(self, step: int) -> str | None:
+        """The checksum of the weights that a checkpoint leaves out, if it leaves any out."""
+        with np.load(self.path(step)) as archive:
+            return str(archive["base"]) if "base" in archive else None
 
     def is_sound(self, step: int) -> bool:
         """Whether the file is whole, and is not another step's under this one's name."""
@@ -226,6 +242,32 @@ class CheckpointStore:
             else "There is no checkpoint yet."
         )
 
+    def _checked_base(self, model: Any, step: int) -> list[Any]:
+        """The model's weights that the checkpoint leaves out."""
+        if not (stored := self.base(step)):
+            return []
+        if not (base := base_weights(model)):
+            raise InputError(
+                f"{self.path(step)} holds only LoRA's updates. Call `enable_lora` on the model "
+                "that the run began with, and restore that."
+            )
+        if checksum_of(base) != stored:
+            raise InputError(
+                f"{self.path(step)} holds only what LoRA trains, and this model's frozen weights "
+                "are not those that it was trained with. Start from the same model as then."
+            )
+        return base
+
+    def _check_fit(self, step: int, variables: dict[str, Any], arrays: dict[str, Any]) -> None:
+        for name in sorted(variables.keys() | arrays.keys()):
+            needed = tuple(variables[name].shape) if name in variables else "nothing"
+            stored = arrays[name].shape if name in arrays else "nothing"
+            if needed != stored:
+                raise InputError(
+                    f"{self.path(step)} is of another model or optimizer: "
+                    f"it has {stored} as {name}, where this one has {needed}."
+                )
+
     def _read(self, step: int, prefix: str = "") -> dict[str, np.ndarray]:
         with np.load(self.path(step)) as archive:
             if archive["format_version"] > FORMAT_VERSION:
@@ -237,13 +279,17 @@ class CheckpointStore:
             }
 
 
-def _variables(model: Any) -> dict[str, Any]:
+def _weights(model: Any, left_out: list[Any]) -> dict[str, Any]:
+    ids = {id(weight) for weight in left_out}
+    return {f"weights/{n}": each for n, each in enumerate(model.weights) if id(each) not in ids}
+
+
+def _variables(model: Any, left_out: list[Any]) -> dict[str, Any]:
     weight_ids = {id(weight) for weight in model.weights}
     groups = {
-        "weights": model.weights,
         "random": [variable for variable in model.variables if id(variable) not in weight_ids],
         "optimizer": model.optimizer.variables,
     }
-    return {
+    return _weights(model, left_out) | {
         f"{group}/{n}": each for group, members in groups.items() for n, each in enumerate(members)
     }

@@ -41,6 +41,7 @@ class TrainingFolder:
             "validations": {},
             "fine_tuning_recipe": True,
             "cache_version": CACHE_VERSION,
+            "has_keras_lora": False,
         }
 
     @contextlib.contextmanager

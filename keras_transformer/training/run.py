@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import hashlib
 import itertools
 import math
@@ -33,7 +34,7 @@ from keras_transformer.models.sharding import model_parallel
 from keras_transformer.optimization.token_objective import TokenObjective
 from keras_transformer.options.training import TrainingConfig, check_config
 from keras_transformer.tasks.model_folder import exact_dtype, has_sound_model
-from keras_transformer.tasks.task import Task, load, load_model_folder
+from keras_transformer.tasks.task import Task, load, open_parent
 from keras_transformer.tasks.trainer import Plan, Trainer, body_of
 from keras_transformer.tokenizers.stored import read_tokenizer, write_tokenizer
 from keras_transformer.tokenizers.tokenizer import Tokenizer
@@ -42,6 +43,7 @@ from keras_transformer.training.callbacks import Progress, TensorBoard, say
 from keras_transformer.training.checkpoints import Checkpoints, CheckpointStore
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.interrupts import interrupts_delivered
+from keras_transformer.training.lora import add_lora, check_base_is_there, record_lora
 from keras_transformer.training.plan import (
     DROPOUT_OPTIONS,
     Machine,
@@ -65,13 +67,15 @@ def train(config: TrainingConfig) -> Any:
         KeyboardInterrupt: Ctrl-C or SIGTERM came, and a checkpoint was saved.
     """
     check_config(config)
-    if config.model_parallel is None:
-        return _train(config)
-    with model_parallel(config.model_parallel).scope():  # Also for the parent and the best model
-        return _train(config)
+    shards = config.model_parallel  # The parent and the best model are split too.
+    with contextlib.nullcontext() if shards is None else model_parallel(shards).scope():
+        last = _train(config)
+        gc.collect()  # The run's models go before the best one is loaded.
+        return last or load(config.output)
 
 
-def _train(config: TrainingConfig) -> Any:
+def _train(config: TrainingConfig) -> Task[Any] | None:
+    """A worker that is not the chief gets its last model, since it may not see the folder."""
     devices = choose_devices()  # First: workers must meet before TensorFlow runs anything.
     with interrupts_delivered(), TrainingFolder(config.output).opened() as folder:
         trainer = _trainer(config, folder)
@@ -85,21 +89,27 @@ def _train(config: TrainingConfig) -> Any:
         plan = with_length(plan, config, batches.steps_per_epoch)
 
         with devices.scope():
-            model = _compiled_model(trainer, plan, tokenizer)
+            model = _new_model(trainer, plan, tokenizer)
         candidate = _candidate(trainer, plan, model, preprocessor)
+        add_lora(candidate.model, trainer, folder)  # So that checkpoints fit it
+        with devices.scope():
+            add_lora(model, trainer, folder)
+            trainer.compile(plan, model)
         _announce(plan, model, tokenizer, devices.description, batches.steps_per_epoch)
         selection = ModelSelection(folder, candidate, plan, config, validator, trainer.sampler())
         del trainer  # Which frees the parent's weights
         with devices.while_fitting():
             _run_steps(config, plan.recipe, folder, model, tokenizer, batches, selection)
-    return load(config.output) if is_chief() else candidate
+    return None if is_chief() else candidate
 
 
 def _trainer(config: TrainingConfig, folder: TrainingFolder) -> Trainer:
     name = str(config.init_from or "")
-    parent = load_model_folder(name, "be trained", dtype=exact_dtype()) if name else None
+    check_base_is_there(config, folder)
+    parent = open_parent(name, config.task, exact_dtype()) if name else None
     trainer_type = trainer_for(config, parent)
     folder.require_same({"`task`": trainer_type.task_type.name})
+    record_lora(config, parent, folder)
     is_same_name = folder.record.setdefault("init_from", name) == name
     if parent and folder.has_progress():
         if is_same_name:
@@ -214,35 +224,29 @@ def _batches(
     )
 
 
-def _compiled_model(trainer: Trainer, plan: Plan, tokenizer: Vocabulary) -> keras.Model:
-    config = trainer.config
-    keras.utils.set_random_seed(config.seed)
+def _new_model(trainer: Trainer, plan: Plan, tokenizer: Vocabulary) -> keras.Model:
+    keras.utils.set_random_seed(trainer.config.seed)
     arguments = {**plan.model_arguments, "use_xla": plan.use_xla, "dtype": plan.precision}
     try:
-        model = trainer.model(tokenizer, arguments)
+        return trainer.model(tokenizer, arguments)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         raise InputError(
             "The model does not fit into memory. Lower `hidden_dim` or `num_layers`."
         ) from None
-    if config.lora_rank:
-        model.enable_lora(config.lora_rank)
-    trainer.compile(plan, model)
-    return model
 
 
 def _candidate(
     trainer: Trainer, plan: Plan, model: keras.Model, preprocessor: Preprocessor
 ) -> Task[Any]:
     """The task round a spare model outside any strategy, which receives the weights to judge."""
-    task, parent = trainer.task(plan, portable_copy(model), preprocessor), trainer.parent
+    spare = portable_copy(model, model.variable_dtype)
+    task, parent = trainer.task(plan, spare, preprocessor), trainer.parent
     if BACKEND == "tensorflow" and not plan.use_xla:
         task.model.jit_compile = False
     if parent:
         task.origin, task.checkpoint_config = parent.origin, parent.checkpoint_config
-    if trainer.config.lora_rank:
-        task.model.enable_lora(trainer.config.lora_rank)  # So that checkpoints fit it
     return task
 
 
@@ -303,7 +307,7 @@ def _fit(
     objective = model.objective if isinstance(model.objective, TokenObjective) else None
     progress = Progress(steps.stop)
     callbacks = [progress, *callbacks]
-    if not objective or not any(getattr(model, name) for name in DROPOUT_OPTIONS):
+    if not objective or not any(getattr(body_of(model), name) for name in DROPOUT_OPTIONS):
         recipe = dataclasses.replace(recipe, consistency_weight=0.0)  # Two passes would be equal.
     switch = min(max(recipe.consistency_start, steps.start), steps.stop)
     edges = sorted({steps.start, steps.stop, switch if recipe.consistency_weight else steps.stop})

@@ -202,8 +202,10 @@ def test_t5_is_imported_fine_tuned_with_lora_and_exported(pairs, corpus, tmp_pat
     )
     assert sum(tuned.score(*sides)) > sum(start.score(*sides))
     assert_close(tuned.model.token_embedding.embeddings, start.model.token_embedding.embeddings, 0)
-    assert (tuned.prefix, tuned.origin) == (
-        "sie hat ",
-        {"name": str(tmp_path), "revision": None, "license": "mit"},
-    )
+    assert (tuned.prefix, tuned.origin) == ("sie hat ", start.origin)
+    assert {
+        "name": str(tmp_path),
+        "revision": None,
+        "license": "mit",
+    }.items() <= start.origin.items()
     assert_the_exports_agree(tuned, list(sides[0]), tmp_path)

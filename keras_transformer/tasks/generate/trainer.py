@@ -11,6 +11,7 @@ from keras_transformer.data.corpus import BaseCorpus
 from keras_transformer.data.encoded_corpus import EncodedCorpus
 from keras_transformer.data.preprocessor import Example
 from keras_transformer.errors import InputError, TruncationWarning
+from keras_transformer.models.copies import copy_weights
 from keras_transformer.models.language_model import LanguageModel
 from keras_transformer.models.presets import Recipe
 from keras_transformer.optimization.adam import FusedAdam
@@ -157,7 +158,7 @@ class GeneratorTrainer(Trainer):
             **arguments,
         )
         if start:
-            model.set_weights(start.get_weights())
+            copy_weights(start, model)
         return model
 
     def compile(self, plan: Plan, model: LanguageModel) -> None:

@@ -11,6 +11,7 @@ import wrapt
 
 if TYPE_CHECKING:
     from keras_transformer import callbacks as callbacks
+    from keras_transformer.data.masked_tokens import mask_tokens as mask_tokens
     from keras_transformer.decoding.beam_search import beam_search as beam_search
     from keras_transformer.decoding.sampling import greedy_search as greedy_search, sample as sample
     from keras_transformer.errors import InputError as InputError, TrainingError as TrainingError
@@ -42,6 +43,9 @@ if TYPE_CHECKING:
     from keras_transformer.models.encoder_model import EncoderModel as EncoderModel
     from keras_transformer.models.image_encoder import ImageEncoder as ImageEncoder
     from keras_transformer.models.language_model import LanguageModel as LanguageModel
+    from keras_transformer.models.masked_language_model import (
+        MaskedLanguageModel as MaskedLanguageModel,
+    )
     from keras_transformer.models.sharding import model_parallel as model_parallel
     from keras_transformer.models.transformer import Transformer as Transformer
     from keras_transformer.optimization.loss import TokenCrossEntropy as TokenCrossEntropy
@@ -53,6 +57,7 @@ if TYPE_CHECKING:
     from keras_transformer.tasks.embed.embedder import Embedder as Embedder
     from keras_transformer.tasks.encoder.plots import plot_confusion as plot_confusion
     from keras_transformer.tasks.generate.generator import Generator as Generator
+    from keras_transformer.tasks.masked.masked_encoder import MaskedEncoder as MaskedEncoder
     from keras_transformer.tasks.tag.tagger import Tagger as Tagger
     from keras_transformer.tasks.task import load as load
     from keras_transformer.tasks.translate.data import translation_dataset as translation_dataset
@@ -81,6 +86,7 @@ _KERAS_MODULES = {
     "models.encoder_model": ["EncoderModel"],
     "models.image_encoder": ["ImageEncoder"],
     "models.language_model": ["LanguageModel"],
+    "models.masked_language_model": ["MaskedLanguageModel"],
     "models.sharding": ["model_parallel"],
     "models.transformer": ["Transformer"],
     "optimization.loss": ["TokenCrossEntropy"],
@@ -89,6 +95,7 @@ _KERAS_MODULES = {
 }
 _OTHER_MODULES = {
     "tasks.corpus": ["Corpus"],
+    "data.masked_tokens": ["mask_tokens"],
     "errors": ["InputError", "TrainingError"],
     "export.ctranslate2": ["export_ctranslate2"],
     "export.saved_model": ["export_saved_model"],
@@ -99,6 +106,7 @@ _OTHER_MODULES = {
     "tasks.classify.classifier": ["Classifier"],
     "tasks.embed.embedder": ["Embedder"],
     "tasks.generate.generator": ["Generator"],
+    "tasks.masked.masked_encoder": ["MaskedEncoder"],
     "tasks.encoder.plots": ["plot_confusion"],
     "tasks.translate.plots": ["plot_attention"],
     "tasks.task": ["load"],

@@ -70,17 +70,7 @@ class StackModel(LayerOptions, BaseModel):
         return self.hidden_dim**0.5 if self.scale_embeddings else 1.0
 
     def _new_token_embedding(self, tie_weights: bool = True) -> keras.layers.ReversibleEmbedding:
-        initializer = keras.initializers.RandomNormal(stddev=self.hidden_dim**-0.5)
-        with keras.RematScope(None):  # It would save nothing, and JAX would trace `reverse`.
-            embedding = keras.layers.ReversibleEmbedding(
-                self.vocabulary_size,
-                self.hidden_dim,
-                tie_weights,
-                embeddings_initializer=initializer,
-                dtype=self.dtype_policy,
-                name="token_embedding",
-            )
-        return built(self, embedding, (None, None))
+        return built(self, new_table(self, "token_embedding", tie_weights), (None, None))
 
     def _new_positions(self, name: str, *, causal: bool, length: int | None = None) -> Positions:
         """None for the kinds that act inside each layer."""
@@ -125,6 +115,22 @@ class StackModel(LayerOptions, BaseModel):
     def _signatures(self) -> dict[str, Any]:
         specs = id_specs(*self.input_names)
         return {"serve": specs if len(specs) > 1 else specs["token_ids"]}
+
+
+def new_table(
+    model: StackModel, name: str, tie_weights: bool = True
+) -> keras.layers.ReversibleEmbedding:
+    """A (vocabulary, width) table for the model's tokens, not yet built."""
+    initializer = keras.initializers.RandomNormal(stddev=model.hidden_dim**-0.5)
+    with keras.RematScope(None):  # It would save nothing, and JAX would trace `reverse`.
+        return keras.layers.ReversibleEmbedding(
+            model.vocabulary_size,
+            model.hidden_dim,
+            tie_weights,
+            embeddings_initializer=initializer,
+            dtype=model.dtype_policy,
+            name=name,
+        )
 
 
 def id_specs(*names: str) -> dict[str, keras.InputSpec]:

@@ -10,11 +10,12 @@ from keras_transformer.models.language_model import LanguageModel
 from keras_transformer.models.transformer import Transformer
 from keras_transformer.pretrained.checkpoint import Checkpoint
 from keras_transformer.pretrained.numbering import Numbering
-from keras_transformer.pretrained.table import Table, inside, linear
+from keras_transformer.pretrained.table import Stored, Table, inside, linear
 from keras_transformer.tokenizers.tokenizer import Tokenizer
 
 Model: TypeAlias = Transformer | EncoderModel | LanguageModel
 OUTPUT_TABLE = "token_embedding.reverse_embeddings"
+MASKED = "masked"  # The task of the head with which an encoder was pre-trained
 PREPROCESSOR_KEY = "preprocessor_config"  # Under which a model's config keeps that file
 
 _ACTIVATIONS = {name: name for name in ("relu", "gelu", "silu", "tanh", "sigmoid", "mish")}
@@ -53,8 +54,22 @@ class Head(NamedTuple):
     """What a family puts on its encoder for one task."""
 
     class_name: str  # Theirs
-    arguments: dict[str, Any]  # Of our classifier
+    arguments: dict[str, Any]  # Of our model
     weights: Table
+
+
+def masked_head(
+    name: str, activation: str, hidden: str, norm: str, output: str, *biases: str
+) -> Head:
+    """BERT's head for pre-training, from their names of its three modules and of its last bias."""
+    first, *others = (*biases, f"{output}.bias")
+    table: Table = {
+        "hidden_dense": linear(hidden),
+        "hidden_norm": norm,
+        "output_embedding": output,
+        "output_bias.bias": Stored(first, aliases=tuple(others)),
+    }
+    return Head(f"{name}ForMaskedLM", {"head_activation": activation, "head_bias": True}, table)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +85,7 @@ class Family:
         renames: Patterns and replacements that make the table's names of any newer ones.
         adapter_renames: The other way, for an adapter, which names modules as they are in memory.
         logits: The table of what turns states into logits, beside their `lm_head`.
-        heads: An encoder's heads to "classify" and to "tag", from the config.
+        heads: An encoder's heads for "classify", "tag" and "masked", from the config.
         unused: A pattern of their weights that change nothing in the outputs.
         positions_follow_padding: Whether their positions depend on the config's id of padding.
         has_preprocessor: Whether its inputs are no text, and have a preprocessor_config.json.

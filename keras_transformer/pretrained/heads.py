@@ -15,8 +15,9 @@ from keras_transformer.models.transformer import Transformer
 from keras_transformer.pretrained.catalog import family_of
 from keras_transformer.pretrained.checkpoint import Checkpoint
 from keras_transformer.pretrained.conversion import fill, head_layers
-from keras_transformer.pretrained.family import Config, Head, Model
+from keras_transformer.pretrained.family import MASKED, Config, Head, Model
 from keras_transformer.pretrained.loading import TASK_HEAD, load_model
+from keras_transformer.pretrained.masked_head import load_masked
 from keras_transformer.pretrained.sentence_transformers import (
     MODULES_FILE,
     TextSettings,
@@ -65,7 +66,8 @@ def from_pretrained(
             be one of PEFT's LoRA adapters, which is merged in.
         revision: A branch, tag or commit on the Hub.
         task: Gives an encoder its head: "classify" for a `SequenceClassifier`, "tag" for a
-            `TokenClassifier`, or "embed" for an `EmbeddingModel`.
+            `TokenClassifier`, "embed" for an `EmbeddingModel`, or "masked" for a
+            `MaskedLanguageModel` with the head of its pre-training.
         labels: Their names or their number, for a new head. By default it is to "classify".
         **overrides: Arguments of the bare model that change no weight, such as `dropout`.
             The weights are float32, unless `dtype` is another, such as "bfloat16".
@@ -112,21 +114,27 @@ def load_for_task(
 
     Args:
         checkpoint: Its config is checked before any weight is fetched.
-        task: "classify", "tag" or "embed".
+        task: "classify", "tag", "embed" or "masked".
         labels: With these the head's last layer is new, as is any other that the checkpoint lacks.
         problem_type: As for `SequenceClassifier`, in place of the checkpoint's.
         overrides: Arguments of the encoder, which win over the config's.
     """
-    check_choice("task", task, (*CLASSIFIERS, "embed"))
-    config = Config(checkpoint.config)
-    with checkpoint.refusing():
-        if not (heads := family_of(config).heads(config)) or task not in (*heads, "embed"):
-            raise InputError(f"a model of the family {config['model_type']} cannot {task} here")
-    if task == "embed":
-        if labels is not None or problem_type:
-            raise InputError("A model that embeds has no `labels`.")
-        return _load_embedder(checkpoint, overrides or {})
+    check_choice("task", task, (*CLASSIFIERS, *_WITHOUT_LABELS))
+    if task in CLASSIFIERS:
+        return _load_labeller(checkpoint, task, labels, problem_type, overrides or {})
+    if labels is not None or problem_type:
+        raise InputError(f"A model of `task={task}` has no `labels`.")
+    return _WITHOUT_LABELS[task](checkpoint, overrides or {})
 
+
+def _load_labeller(
+    checkpoint: Checkpoint,
+    task: str,
+    labels: int | Sequence[str] | None,
+    problem_type: str | None,
+    overrides: Mapping[str, Any],
+) -> Loaded:
+    config, heads = Config(checkpoint.config), _heads_to(task, checkpoint)
     head, is_new, texts = heads[task], labels is not None, TextSettings()
     if labels is None:
         _check_has_head(checkpoint, task, head)
@@ -138,7 +146,7 @@ def load_for_task(
             stated = stated if scoring == "regression" and len(labels) > 1 else scoring or stated
         problem_type = problem_type or stated
     expected = TASK_HEAD if is_new else "|".join(_patterns_of(checkpoint, head.weights))
-    encoder = load_model(checkpoint, overrides or {}, expected)
+    encoder = load_model(checkpoint, overrides, expected)
     assert isinstance(encoder, EncoderModel)
     model = new_head(encoder, task, labels, problem_type)
     layers = {
@@ -180,6 +188,7 @@ def label_config(model: LabelModel, config: Config) -> dict[str, Any]:
 
 
 def _load_embedder(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Loaded:
+    _heads_to("embed", checkpoint)
     modules = modules_of(checkpoint)
     encoder = load_model(checkpoint, overrides)
     assert isinstance(encoder, EncoderModel)
@@ -189,6 +198,22 @@ def _load_embedder(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Load
         checkpoint.open_module(folder)
         fill({"dense": dense}, {"dense": linear(f"{folder}/linear")}, checkpoint)
     return Loaded(model, modules.texts)
+
+
+def _load_masked(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Loaded:
+    return Loaded(load_masked(checkpoint, overrides), TextSettings())
+
+
+_WITHOUT_LABELS = {"embed": _load_embedder, MASKED: _load_masked}
+
+
+def _heads_to(task: str, checkpoint: Checkpoint) -> Mapping[str, Head]:
+    """Those of its family, which is refused if it cannot do the task. Any encoder can embed."""
+    config = Config(checkpoint.config)
+    with checkpoint.refusing():
+        if not (heads := family_of(config).heads(config)) or task not in (*heads, "embed"):
+            raise InputError(f"a model of the family {config['model_type']} cannot {task} here")
+    return heads
 
 
 def _stated_task(config: Mapping[str, Any]) -> str | None:

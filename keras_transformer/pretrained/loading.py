@@ -47,12 +47,12 @@ def load_model(checkpoint: Checkpoint, overrides: Mapping[str, Any], expected: s
     if family.model is EncoderModel:
         arguments["pad_token_id"] = _padding_id(checkpoint, family, arguments)
     left = checkpoint.open_weights(family.prefix, family.renames)
+    find_tied_table(checkpoint, table)
     if not is_encoder:
         arguments["recipe"] = "pretrained"
-        _find_tied_table(checkpoint, table)
         dtype = keras.dtype_policies.get(overrides.get("dtype")).variable_dtype
-        if (is_tied := _is_tied(checkpoint, table, dtype)) is not None:
-            arguments["tie_embeddings"] = is_tied
+        if (ties := is_tied(checkpoint, table, dtype)) is not None:
+            arguments["tie_embeddings"] = ties
     model = family.model(**{**arguments, **overrides})
     if family.model is LanguageModel and not model.tie_embeddings:  # An adapter may untie them.
         config["tie_word_embeddings"] = checkpoint.config["tie_word_embeddings"] = False
@@ -103,15 +103,15 @@ def _padding_id(checkpoint: Checkpoint, family: Family, arguments: dict[str, Any
     return padding
 
 
-def _find_tied_table(checkpoint: Checkpoint, table: Table) -> None:
+def find_tied_table(checkpoint: Checkpoint, table: Table) -> None:
     """Safetensors keeps a shared tensor under just one of its names, which may be the output's."""
     inputs, outputs = (look_up(table, p) for p in ("token_embedding.embeddings", OUTPUT_TABLE))
     if inputs and outputs:
-        is_tied = checkpoint.config.get("tie_word_embeddings", True)
-        checkpoint.tie([*inputs.names, *(outputs.names if is_tied else ())])
+        ties = checkpoint.config.get("tie_word_embeddings", True)
+        checkpoint.tie([*inputs.names, *(outputs.names if ties else ())])
 
 
-def _is_tied(checkpoint: Checkpoint, table: Table, dtype: str) -> bool | None:
+def is_tied(checkpoint: Checkpoint, table: Table, dtype: str) -> bool | None:
     """Whether one table both embeds and gives logits. With None, the family's default holds."""
     inputs, outputs = (look_up(table, p) for p in ("token_embedding.embeddings", OUTPUT_TABLE))
     if inputs and outputs and (columns := read(outputs, checkpoint, dtype)) is not None:

@@ -33,6 +33,7 @@ _LARGEST_JSON = 2**26  # In bytes
 GRAPH_FILE, EXTRAS = "saved_model.pb", "assets.extra"  # A SavedModel has its JSON file in there.
 NOT_THE_RUNS = "saved_over_a_run"  # A key of the settings, so that resuming spares that model
 UNTRAINED = "has_untrained_head"  # Another, so that no command prints random labels
+ONLY_A_START = "is_for_training"  # Another, of a task that has no command
 CHECKPOINT_CONFIG_FILE = "checkpoint_config.json"
 HAS_CONFIG = "has_checkpoint_config"  # A key of the settings
 _NAMES = {MODEL_FILE, CHECKPOINT_CONFIG_FILE, *SETTINGS_FILES}.union(*KINDS)
@@ -91,6 +92,11 @@ def read_settings(folder: Path, wanted_task: str | None = None) -> dict[str, Any
         isinstance(task, str) and task.isidentifier() and isinstance(settings["checksums"], dict)
     ):
         raise InputError(f"{path} is damaged: its task or its checksums cannot be read.")
+    if settings.get(ONLY_A_START) and wanted_task not in (None, task):
+        raise InputError(
+            f"The model in {folder} cannot {wanted_task}: it is an encoder to train further. Give "
+            "it to keras-transformer train as --init-from, with --task classify, tag or embed."
+        )
     check_task(folder, task, wanted_task)
     return settings
 

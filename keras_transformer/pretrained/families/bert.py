@@ -1,9 +1,16 @@
-"""BERT (Devlin et al., 2019), without its heads for pre-training."""
+"""BERT (Devlin et al., 2019), without its head that tells whether two sentences follow."""
 
 from typing import Any
 
 from keras_transformer.models.encoder_model import EncoderModel
-from keras_transformer.pretrained.family import Config, Family, Head
+from keras_transformer.pretrained.family import (
+    MASKED,
+    OUTPUT_TABLE,
+    Config,
+    Family,
+    Head,
+    masked_head,
+)
 from keras_transformer.pretrained.table import Table, attention, inside, linear
 
 
@@ -49,6 +56,8 @@ def heads(config: Config, name: str = "Bert") -> dict[str, Head]:
     rate = config.get("classifier_dropout")
     dropout = {"head_dropout": config.get("hidden_dropout_prob", 0.1) if rate is None else rate}
     output: Table = {"output_dense": linear("classifier")}
+    activation = config.activation(config.get("hidden_act", "gelu"))
+    modules = ("transform.dense", "transform.LayerNorm", "decoder", "bias")
     return {
         "classify": Head(
             f"{name}ForSequenceClassification",
@@ -56,6 +65,7 @@ def heads(config: Config, name: str = "Bert") -> dict[str, Head]:
             {"hidden_dense": linear("bert.pooler.dense"), **output},
         ),
         "tag": Head(f"{name}ForTokenClassification", dropout, output),
+        MASKED: masked_head(name, activation, *(f"cls.predictions.{each}" for each in modules)),
     }
 
 
@@ -65,6 +75,7 @@ FAMILY = Family(
     arguments,
     weights,
     prefix="bert.",
+    logits={OUTPUT_TABLE: linear("cls.predictions.decoder.weight")},
     heads=heads,
     unused=r"(pooler|cls)\..*|embeddings\.(position|token_type)_ids",
 )

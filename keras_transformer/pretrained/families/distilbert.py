@@ -3,7 +3,14 @@
 from typing import Any
 
 from keras_transformer.models.encoder_model import EncoderModel
-from keras_transformer.pretrained.family import Config, Family, Head
+from keras_transformer.pretrained.family import (
+    MASKED,
+    OUTPUT_TABLE,
+    Config,
+    Family,
+    Head,
+    masked_head,
+)
 from keras_transformer.pretrained.table import Table, attention, inside, linear
 
 
@@ -50,6 +57,8 @@ def weights(config: Config) -> Table:
 
 def heads(config: Config) -> dict[str, Head]:
     output: Table = {"output_dense": linear("classifier")}
+    activation = config.activation(config.get("activation", "gelu"))
+    modules = ("vocab_transform", "vocab_layer_norm", "vocab_projector")
     return {
         "classify": Head(
             "DistilBertForSequenceClassification",
@@ -59,6 +68,7 @@ def heads(config: Config) -> dict[str, Head]:
         "tag": Head(
             "DistilBertForTokenClassification", {"head_dropout": config.get("dropout", 0.1)}, output
         ),
+        MASKED: masked_head("DistilBert", activation, *modules),
     }
 
 
@@ -68,6 +78,7 @@ FAMILY = Family(
     arguments,
     weights,
     prefix="distilbert.",
+    logits={OUTPUT_TABLE: linear("vocab_projector.weight")},
     heads=heads,
     unused=r"vocab_(transform|layer_norm|projector)\..*|embeddings\.position_ids",
 )

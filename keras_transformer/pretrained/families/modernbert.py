@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_transformer.models.encoder_model import EncoderModel
-from keras_transformer.pretrained.family import Config, Family, Head
+from keras_transformer.pretrained.family import MASKED, OUTPUT_TABLE, Config, Family, Head
 from keras_transformer.pretrained.table import Split, Table, inside, linear, with_biases
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -88,19 +88,27 @@ def heads(config: Config) -> dict[str, Head]:
     pooling = {"cls": "first", "mean": "mean"}.get(config.get("classifier_pooling", "cls"))
     if not pooling:
         raise config.inexpressible("classifier_pooling")
-    shared = {
+    hidden = {
         "head_activation": config.activation(config.get("classifier_activation", "gelu")),
-        "head_norm": True,
         "head_bias": bool(config.get("classifier_bias") or config.get("norm_bias")),
-        "head_dropout": config.get("classifier_dropout", 0.0),
     }
-    table: Table = {
+    shared = hidden | {"head_norm": True, "head_dropout": config.get("classifier_dropout", 0.0)}
+    layers: Table = {
         **with_biases({"hidden_dense": linear("head.dense")}, config.get("classifier_bias")),
         **with_biases({"hidden_norm": "head.norm"}, config.get("norm_bias")),
-        "output_dense": linear("classifier"),
     }
-    whole = Head("ModernBertForSequenceClassification", shared | {"pooling": pooling}, table)
-    return {"classify": whole, "tag": Head("ModernBertForTokenClassification", shared, table)}
+    table = layers | {"output_dense": linear("classifier")}
+    return {
+        "classify": Head(
+            "ModernBertForSequenceClassification", shared | {"pooling": pooling}, table
+        ),
+        "tag": Head("ModernBertForTokenClassification", shared, table),
+        MASKED: Head(
+            "ModernBertForMaskedLM",
+            hidden | {"use_output_bias": bool(config.get("decoder_bias", True))},
+            layers | {"output_embedding": "decoder", "output_bias": "decoder"},
+        ),
+    }
 
 
 FAMILY = Family(
@@ -109,6 +117,7 @@ FAMILY = Family(
     arguments,
     weights,
     prefix="model.",
+    logits={OUTPUT_TABLE: linear("decoder.weight")},
     heads=heads,
     unused=r"(head|decoder)\..*",
 )

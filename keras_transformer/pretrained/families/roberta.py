@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from keras_transformer.pretrained.families import bert
-from keras_transformer.pretrained.family import Config, Head
+from keras_transformer.pretrained.family import MASKED, OUTPUT_TABLE, Config, Head, masked_head
 from keras_transformer.pretrained.table import Offset, Stored, Table, linear
 
 
@@ -22,12 +22,14 @@ def weights(config: Config) -> Table:
 
 
 def heads(config: Config, name: str = "Roberta") -> dict[str, Head]:
-    whole, tokens = bert.heads(config, name).values()
+    berts = bert.heads(config, name)
     table: Table = {
         "hidden_dense": linear("classifier.dense"),
         "output_dense": linear("classifier.out_proj"),
     }
-    return {"classify": whole._replace(weights=table), "tag": tokens}
+    modules = (f"lm_head.{each}" for each in ("dense", "layer_norm", "decoder", "bias"))
+    masked = masked_head(name, "gelu", *modules)  # Whatever activation its layers have
+    return berts | {"classify": berts["classify"]._replace(weights=table), MASKED: masked}
 
 
 FAMILY = dataclasses.replace(
@@ -36,6 +38,7 @@ FAMILY = dataclasses.replace(
     arguments=arguments,
     weights=weights,
     prefix="roberta.",
+    logits={OUTPUT_TABLE: linear("lm_head.decoder.weight")},
     heads=heads,
     unused=rf"lm_head\..*|{bert.FAMILY.unused}",
     positions_follow_padding=True,

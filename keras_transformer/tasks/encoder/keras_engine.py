@@ -18,7 +18,7 @@ from keras_transformer.tokenizers.vocabulary import Vocabulary
 _INPUTS = {"token_ids": "int32", "padding_mask": "bool", "segment_ids": "int32"}
 
 
-class _KerasEncoder(KerasEngine[Any]):
+class KerasEncoder(KerasEngine[Any]):
     def __init__(self, model: Any, tokenizer: Vocabulary) -> None:
         super().__init__(model, tokenizer)
         if tokenizer.vocabulary_size > model.encoder.vocabulary_size:
@@ -49,7 +49,7 @@ class _KerasEncoder(KerasEngine[Any]):
         return self._runner.map_rows(of_batch, [len(row) or 1 for row in ids], BATCH_TOKENS)
 
 
-class _KerasLabeller(_KerasEncoder):
+class _KerasLabeller(KerasEncoder):
     @property
     def labels(self) -> list[str]:
         return self.model.labels
@@ -75,7 +75,7 @@ class KerasTagger(_KerasLabeller):
     model_type = TokenClassifier
 
 
-class KerasEmbedder(_KerasEncoder):
+class KerasEmbedder(KerasEncoder):
     model_type = EmbeddingModel
 
     @property

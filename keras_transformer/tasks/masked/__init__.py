@@ -1,0 +1,1 @@
+"""Adapting an encoder to a text, by guessing hidden tokens."""

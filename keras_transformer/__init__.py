@@ -52,6 +52,10 @@ if TYPE_CHECKING:
     from keras_transformer.optimization.schedule import TransformerSchedule as TransformerSchedule
     from keras_transformer.options.training import TrainingConfig as TrainingConfig
     from keras_transformer.pretrained.heads import from_pretrained as from_pretrained
+    from keras_transformer.pretrained.peft_files import (
+        load_adapter as load_adapter,
+        save_adapter as save_adapter,
+    )
     from keras_transformer.tasks.classify.classifier import Classifier as Classifier
     from keras_transformer.tasks.corpus import Corpus as Corpus
     from keras_transformer.tasks.embed.embedder import Embedder as Embedder
@@ -103,6 +107,7 @@ _OTHER_MODULES = {
     "machine": ["tune_for_cpu"],
     "options.training": ["TrainingConfig"],
     "pretrained.heads": ["from_pretrained"],
+    "pretrained.peft_files": ["load_adapter", "save_adapter"],
     "tasks.classify.classifier": ["Classifier"],
     "tasks.embed.embedder": ["Embedder"],
     "tasks.generate.generator": ["Generator"],

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_transformer.errors import InputError
+from keras_transformer.models.copies import checksum_of
 from keras_transformer.models.encoder_model import EncoderModel
 from keras_transformer.models.image_encoder import ImageEncoder
 from keras_transformer.models.language_model import LanguageModel
@@ -61,6 +62,7 @@ def load_model(checkpoint: Checkpoint, overrides: Mapping[str, Any], expected: s
     _check_left_over(checkpoint, family, {n for n in left if not re.fullmatch(expected, n)})
     if model.compute_dtype == "float16":
         _check_float16(checkpoint, model)
+    checkpoint.checksum = checksum_of(model.weights)
     return model
 
 

@@ -1,4 +1,4 @@
-"""What the classifier, the tagger and the embedder share: an encoder with a head, run on text."""
+"""What the tasks of an encoder share: an encoder with a head, run on text."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from keras_transformer.errors import InputError, TruncationWarning, check_at_lea
 from keras_transformer.files import PathLike
 from keras_transformer.tasks.engine import SavedModelEngine
 from keras_transformer.tasks.folder import UNTRAINED
-from keras_transformer.tasks.task import DType, Model, Task, find_stored
+from keras_transformer.tasks.task import Model, Task
 from keras_transformer.tokenizers.vocabulary import Vocabulary
 
 ENCODER = __package__  # Where the engines of all three are
@@ -41,12 +41,9 @@ class EncoderTask(Task[Model]):
             )
         self.max_length = max_length or min(positions or _USUAL_MAX_LENGTH, _USUAL_MAX_LENGTH)
 
-    @classmethod
-    def load(cls, folder: PathLike, *, dtype: DType = None) -> Self:
-        task = super().load(folder, dtype=dtype)
-        task._as_opened = task._arguments()
-        task._has_new_head = bool(find_stored(folder).settings.get(UNTRAINED))
-        return task
+    def _loaded(self, settings: dict[str, Any]) -> None:
+        self._as_opened = self._arguments()
+        self._has_new_head = bool(settings.get(UNTRAINED))
 
     @classmethod
     def _imported(

@@ -15,6 +15,7 @@ from keras_transformer.data.corpus import BaseCorpus
 from keras_transformer.data.encoded_corpus import EncodedCorpus
 from keras_transformer.data.preprocessor import Example, Preprocessor
 from keras_transformer.errors import InputError
+from keras_transformer.models.copies import copy_weights
 from keras_transformer.models.headed_model import HeadedModel
 from keras_transformer.models.presets import Recipe
 from keras_transformer.options.groups import given
@@ -150,7 +151,7 @@ class Trainer(abc.ABC):
         """The model to train, with its first weights."""
         model = new_model(self.body_type, tokenizer, arguments)
         if self.parent:
-            model.set_weights(self.parent.model.get_weights())
+            copy_weights(self.parent.model, model)
         return model
 
     def compile(self, plan: Plan, model: keras.Model) -> None:

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from keras_transformer.errors import InputError
 from keras_transformer.files import PathLike
 from keras_transformer.formats import settings_file
+from keras_transformer.models.copies import copy_trained
 from keras_transformer.options.training import TrainingConfig
 from keras_transformer.tasks.folder import (
     CHECKPOINT_CONFIG_FILE,
@@ -107,16 +108,16 @@ class ModelSelection(StepCallback):
         self._folder.save_record()
         is_due = self.every and step % self.every == 0  # A kill may have come before its turn.
         if is_due and (step or (is_trained and self._validation)):
-            self._consider(step, model.get_weights())
+            self._consider(step, model)
 
     def finish(self, model: keras.Model, checkpoints: Checkpoints) -> None:
         """Lets the last weights and the average of the last checkpoints compete."""
         if not is_chief():
-            self._candidate.model.set_weights(model.get_weights())
+            copy_trained(model, self._candidate.model)
             return
         if self.is_out_of_patience():
             say(f"Stopping early: no better validation in the last {self._patience}.")
-        self._consider(self.step or 0, model.get_weights())
+        self._consider(self.step or 0, model)
         if self._validation:
             steps = checkpoints.average(self._candidate.model)
             name = f"the average of steps {', '.join(map(str, steps))}"
@@ -157,10 +158,10 @@ class ModelSelection(StepCallback):
     def _store(self) -> None:
         write_model_folder(self._folder.path, contents_of(self._candidate))
 
-    def _consider(self, step: int, weights: list) -> None:
+    def _consider(self, step: int, model: keras.Model) -> None:
         if f"step {step}" in self._scores:
             return
-        self._candidate.model.set_weights(weights)
+        copy_trained(model, self._candidate.model)
         if self._validation is None:
             self._store()
         else:
@@ -172,7 +173,7 @@ class ModelSelection(StepCallback):
 
     def _act(self, step: int, logs: Logs) -> None:
         if is_chief():
-            self._consider(step, self.model.get_weights())
+            self._consider(step, self.model)
         strategy = getattr(self.model, "distribute_strategy", None)
         if sum_over_workers(strategy, [int(is_chief() and self.is_out_of_patience())])[0]:
             self.model.stop_training = True

@@ -15,6 +15,7 @@ from keras_transformer.data.labels import listed
 from keras_transformer.data.preprocessor import Example
 from keras_transformer.errors import InputError
 from keras_transformer.models.classifiers import LabelModel
+from keras_transformer.models.copies import copy_weights
 from keras_transformer.models.encoder_model import EncoderModel
 from keras_transformer.models.presets import Recipe
 from keras_transformer.optimization.adam import FusedAdam
@@ -193,7 +194,7 @@ class EncoderTrainer(FineTuningTrainer):
         if "problem_type" in config:
             config["problem_type"] = self.problem_type
         model = type(start).from_config(config)
-        model.set_weights(start.get_weights())
+        copy_weights(start, model)
         return model
 
     def _facts(self) -> dict[str, Any]:

@@ -10,15 +10,14 @@ import keras
 from keras_transformer.errors import InputError, writing_to
 from keras_transformer.files import PathLike, has_content, local_path, replacing_folder
 from keras_transformer.layers.base import arguments_of
-from keras_transformer.models.classifiers import LabelModel
 from keras_transformer.models.embedding_model import EmbeddingModel
 from keras_transformer.models.encoder_model import EncoderModel
 from keras_transformer.models.headed_model import HeadedModel
 from keras_transformer.pretrained import generation_config
 from keras_transformer.pretrained.catalog import family_of
-from keras_transformer.pretrained.conversion import collect, head_layers, transformers_weights
+from keras_transformer.pretrained.conversion import transformers_weights
 from keras_transformer.pretrained.family import PREPROCESSOR_KEY, Config, Family
-from keras_transformer.pretrained.heads import label_config
+from keras_transformer.pretrained.head_export import head_config, head_of, head_weights
 from keras_transformer.pretrained.repository import write_file
 from keras_transformer.pretrained.sentence_transformers import module_files
 from keras_transformer.tasks.task import Task, check_has_model, part_of
@@ -83,13 +82,10 @@ def _model_files(model: keras.Model, family: Family, config: Config) -> dict[str
     tensors = transformers_weights(bare, config)
     entries = {key: value for key, value in config.items() if key not in _OUTDATED}
     entries |= {"architectures": [family.class_name], "dtype": "float32"}
-    if isinstance(model, LabelModel):
-        task = "tag" if model.has_token_targets else "classify"
-        if not (head := family.heads(config).get(task)):
-            raise InputError(f"Transformers has no {family.class_name} with a head to {task}.")
+    if head := head_of(model, config):
         _check_arguments(model, head.arguments, "`from_pretrained` with `labels` makes its head.")
-        tensors |= collect(head_layers(model), head.weights)
-        entries |= {"architectures": [head.class_name]} | label_config(model, config)
+        tensors |= head_weights(model, head)
+        entries |= head_config(model, head, config)
     elif isinstance(bare, EncoderModel):
         tensors = {name.removeprefix(family.prefix): array for name, array in tensors.items()}
     keys = (generation_config.KEY, PREPROCESSOR_KEY)  # Each holds a file of that name.

@@ -42,6 +42,7 @@ TASKS = {
     "tag": f"{__package__}.tag.tagger:Tagger",
     "embed": f"{__package__}.embed.embedder:Embedder",
     "generate": f"{__package__}.generate.generator:Generator",
+    "masked": f"{__package__}.masked.masked_encoder:MaskedEncoder",
 }
 _TEMPLATE = "chat_template.jinja"
 _EXPORTS = {"ctranslate2_engine": "a CTranslate2 export", "saved_model_engine": "a SavedModel"}

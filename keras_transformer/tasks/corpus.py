@@ -12,6 +12,7 @@ from keras_transformer.data.lines import check_file, read_lines
 from keras_transformer.data.table_file import TableFile, format_of
 from keras_transformer.errors import InputError
 from keras_transformer.files import PathLike
+from keras_transformer.tasks.embed import files as pair_files
 from keras_transformer.tasks.generate import files as language_files
 from keras_transformer.tasks.tag import files as entity_files
 
@@ -87,6 +88,30 @@ class Corpus(BaseCorpus):
         file = _table_file(path, format, header, delimiter, quoted, encoding, sheet)
         read = functools.partial(read_labelled, file, chosen, pairs)
         return cls(str(path), read, _identity(file, chosen) + ("pairs",) * pairs)
+
+    @classmethod
+    def from_pairs(
+        cls,
+        path: PathLike,
+        columns: Sequence[str | int] | None = None,
+        *,
+        format: str | None = None,
+        header: bool | None = None,
+        delimiter: str | None = None,
+        quoted: bool | None = None,
+        encoding: str = "utf-8",
+        sheet: str | None = None,
+    ) -> "Corpus":
+        """For an `Embedder`: (anchor, positive) with any negatives, or (text, text, score).
+
+        By default the columns are those of known names, such as `anchor`, `positive` and
+        `negative`, or `sentence1`, `sentence2` and `score`; or the two or three of a table without
+        names. A third column of numbers has scores. `from_table` explains the other arguments.
+        """
+        chosen = _chosen(columns, range(2, 1000), "two texts, and then any negatives or a score")
+        file = _table_file(path, format, header, delimiter, quoted, encoding, sheet)
+        read = functools.partial(pair_files.read_examples, file, chosen)
+        return cls(str(path), read, _identity(file, chosen, "matches"))
 
     @classmethod
     def from_entities(
@@ -168,7 +193,7 @@ class Corpus(BaseCorpus):
 
 
 def _chosen(
-    columns: Sequence[str | int] | None, counts: tuple[int, ...], form: str
+    columns: Sequence[str | int] | None, counts: Sequence[int], form: str
 ) -> tuple[str, ...] | None:
     if columns is None:
         return None

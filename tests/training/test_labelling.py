@@ -155,7 +155,7 @@ def test_a_rerankers_prompt_stays_with_its_head(theirs, cells, problem_type, pro
         (ANIMALS, {"problem_type": "regression"}, "gives a score, but a text has the label 'dogs'"),
         ([[]] * 36, {"task": "tag"}, "no entity"),
         (ANIMALS, {"parent": None}, "fine-tunes an encoder"),
-        (ANIMALS, {"task": None}, "cannot be trained to embed here"),
+        (ANIMALS, {"task": None}, "To learn labels from this embedder, pass `task=classify`"),
         (ANIMALS, {"preset": "tiny"}, "`preset` is no option of `task=classify`"),
         (ANIMALS, {"num_layers": 3}, "`num_layers` is 3, but the model of `init_from` has 1"),
     ],

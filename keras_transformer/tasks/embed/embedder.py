@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from keras_transformer.data.labels import listed, score_of
+from keras_transformer.data.preprocessor import Example
 from keras_transformer.errors import InputError, check_choice, check_type
 from keras_transformer.files import PathLike
+from keras_transformer.tasks.embed.files import evaluation_columns
+from keras_transformer.tasks.embed.retrieval import RetrievalReport, retrieval_report
 from keras_transformer.tasks.encoder.reports import ScoreReport, check_counts, score_report
 from keras_transformer.tasks.encoder.task import ENCODER, EncoderTask
 from keras_transformer.tasks.task import EvaluationFiles, Parts
@@ -15,6 +18,8 @@ from keras_transformer.tasks.texts import strings
 from keras_transformer.tokenizers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    import tensorflow as tf
+
     from keras_transformer.models.embedding_model import EmbeddingModel
 
 _SIMILARITIES = {  # Of vectors along the last axis. Distances are negated, so that more is closer.
@@ -35,7 +40,7 @@ class Embedder(EncoderTask["EmbeddingModel"]):
         prompt: Put before each text, unless a call names another.
         prompts: Those that a call can name, such as {"query": "query: "}.
         include_prompt: Whether the prompt's tokens are pooled with the text's.
-        similarity_fn_name: How `similarity` and `evaluate` compare two vectors.
+        similarity_fn_name: How `similarity`, `evaluate` and training compare two vectors.
     """
 
     name = "embed"
@@ -43,6 +48,7 @@ class Embedder(EncoderTask["EmbeddingModel"]):
         keras_engine=f"{ENCODER}.keras_engine:KerasEmbedder",
         ctranslate2_engine=f"{ENCODER}.ctranslate2_engine:CTranslate2Encoder",
         saved_model_engine=f"{ENCODER}.saved_model_engine:ServedEmbedder",
+        trainer=f"{__package__}.trainer:EmbedderTrainer",
         serving=f"{__package__}.serving",
         exporting=f"{__package__}.exporting",
     )
@@ -71,6 +77,16 @@ class Embedder(EncoderTask["EmbeddingModel"]):
         self.prompt, self.prompts, self.include_prompt = prompt, dict(prompts), include_prompt
         self.similarity_fn_name = similarity_fn_name
 
+    @property
+    def similarity_fn_name(self) -> str:
+        return self._similarity_fn_name
+
+    @similarity_fn_name.setter
+    def similarity_fn_name(self, name: str) -> None:
+        self._similarity_fn_name = name
+        if not self._engine.is_export:
+            self.model.usual_similarity = name  # So that its `compile` trains what we measure
+
     @classmethod
     def from_pretrained(cls, name_or_folder: PathLike, *, revision: str | None = None) -> Self:
         """Imports a sentence-transformers checkpoint, with its pooling, length and prompts.
@@ -91,7 +107,7 @@ class Embedder(EncoderTask["EmbeddingModel"]):
                 raise InputError("This model has no named prompts, so leave `prompt_name` out.")
             check_choice("prompt_name", prompt_name, self.prompts)
         if not self._is_served:
-            prompt = self.prompt if prompt_name is None else self.prompts[prompt_name]
+            prompt = prompt_of(self, prompt_name)
             texts = [prompt + text for text in texts]
             return self._outputs(texts, None, unpooled_tokens(self, prompt))
         if prompt_name is None:
@@ -110,14 +126,76 @@ class Embedder(EncoderTask["EmbeddingModel"]):
         return np.reshape(rows, (len(first), len(second)))
 
     def evaluate(
-        self, texts: Iterable[str], scores: Iterable[float], pairs: Iterable[str]
-    ) -> ScoreReport:
-        """How well the similarity of each text and its pair follows `scores` of their likeness."""
-        texts, pairs, right = strings("texts", texts), strings("pairs", pairs), list(scores)
-        check_counts(texts, right, "scores")
+        self,
+        texts: Iterable[str],
+        scores: Iterable[float] | None = None,
+        pairs: Iterable[str] | None = None,
+        negatives: Iterable[str] = (),
+    ) -> RetrievalReport | ScoreReport:
+        """How well each text finds its pair or, with `scores`, how well similarity follows those.
+
+        Without scores, each distinct text is a query, and is searched for among all distinct pairs
+        and negatives. Both sides get the prompts that they have in training.
+
+        Args:
+            texts: The queries, or the first texts. A query may come again with another pair.
+            scores: How alike each text and its pair are, on any scale.
+            pairs: For each text, a document that it should find, or its second text.
+            negatives: Any number of further documents.
+        """
+        if pairs is None:
+            raise InputError("Give each text's match by name: evaluate(texts, pairs=documents).")
+        texts, pairs = strings("texts", texts), strings("pairs", pairs)
+        negatives = strings("negatives", negatives)
         check_counts(texts, pairs, "pairs")
+        if scores is None:
+            return self._search_report(texts, pairs, negatives)
+        if negatives:
+            raise InputError("Give `scores` or `negatives`, not both.")
+        check_counts(texts, right := list(scores), "scores")
         found = _SIMILARITIES[self.similarity_fn_name](*np.split(self.embed(texts + pairs), 2))
         return score_report(np.array(list(map(score_of, right))), found)
+
+    def dataset(
+        self,
+        examples: Iterable[Example],
+        *,
+        batch_size: int | None = None,
+        batch_tokens: int | None = None,
+        max_length: int = 256,
+        seed: int = 0,
+        start_step: int = 0,
+        steps: int | None = None,
+        fixed_shapes: bool | None = None,
+        cache_folder: PathLike | None = None,
+    ) -> "tf.data.Dataset":
+        """Shuffled batches for the `fit` and `evaluate` of `model`, with its built-in loss.
+
+        A batch holds each of its distinct texts once, packed several to a row, so do not cut or
+        join batches. `translation_dataset` explains the other arguments.
+
+        Args:
+            examples: (anchor, positive), with any negatives after those, or (text, text, score).
+                Anchors get the prompt "query", and their positives and negatives "document",
+                "passage" or "corpus". Without such a prompt, a text gets the default one.
+            batch_size: The most examples of a batch, over all devices; by default 32.
+            batch_tokens: Instead of that, about how many tokens each column of a batch has.
+        """
+        from keras_transformer.data.dataset import dataset_of
+        from keras_transformer.tasks.embed.data import PairPreprocessor, batch_size_of
+
+        size = batch_size_of(batch_size, batch_tokens)
+        return dataset_of(
+            examples,
+            lambda length: PairPreprocessor(self, length, size),
+            max_length if batch_tokens is None else batch_tokens,
+            max_length,
+            seed,
+            start_step,
+            steps,
+            fixed_shapes,
+            cache_folder,
+        )
 
     def describe(self) -> str:
         line = f"It will embed up to {self.max_length} tokens as {self._engine.output_dim} numbers."
@@ -131,15 +209,51 @@ class Embedder(EncoderTask["EmbeddingModel"]):
 
         if not files.only("table"):
             raise InputError("Give the texts and their right answers as a `table`.")
-        if files.columns and len(files.columns) != 3:
-            raise InputError("`columns` must be three: two texts, and a score of their likeness.")
-        corpus = Corpus.from_labels(files.table, files.columns, pairs=True, **files.reading)
-        return files.columns_of(corpus)
+        corpus = Corpus.from_pairs(files.table, files.columns, **files.reading)
+        return evaluation_columns([example for example in corpus if any(example)])
+
+    def _search_report(
+        self, texts: list[str], pairs: list[str], negatives: list[str]
+    ) -> RetrievalReport:
+        distinct = dict.fromkeys(filter(str.strip, pairs + negatives))
+        documents = {text: number for number, text in enumerate(distinct)}
+        right: dict[str, set[int]] = {}
+        for text, pair in zip(texts, pairs, strict=True):
+            if text.strip() and pair.strip():
+                right.setdefault(text, set()).add(documents[pair])
+        if not right:
+            raise InputError("There is no text with a pair to evaluate.")
+        vectors = list(map(self.embed, (list(right), list(documents)), retrieval_prompts(self)))
+        similarity = self.similarity
+        if self.similarity_fn_name == "cosine":  # Normalised once, and not for each few queries
+            vectors, similarity = list(map(_unit, vectors)), np.inner
+        copies = list(map(documents.get, right))
+        return retrieval_report(vectors[0], vectors[1], similarity, list(right.values()), copies)
 
     def _arguments(self) -> dict[str, Any]:
         names = ("prompt", "include_prompt", "similarity_fn_name")
         own = {name: getattr(self, name) for name in names} | {"prompts": dict(self.prompts)}
         return super()._arguments() | own
+
+
+def with_model(embedder: Embedder, model: "EmbeddingModel") -> Embedder:
+    """The same tokenizer and settings round another model."""
+    return Embedder(model, embedder.tokenizer, **embedder._arguments())
+
+
+def retrieval_prompts(embedder: Embedder) -> list[str | None]:
+    """The names of a query's prompt and of a document's, or None for the default one.
+
+    sentence-transformers saves an empty "document" beside a model's "passage", which goes first.
+    """
+    prompts = embedder.prompts
+    names = [name for name in ("document", "passage", "corpus") if name in prompts]
+    document = min(names, key=lambda name: not prompts[name], default=None)
+    return ["query" if "query" in prompts else None, document]
+
+
+def prompt_of(embedder: Embedder, name: str | None) -> str:
+    return embedder.prompt if name is None else embedder.prompts[name]
 
 
 def unpooled_tokens(embedder: Embedder, prompt: str) -> int:

@@ -155,6 +155,10 @@ UNFINISHED_RUNS = {
     | {"init_from": "generator-v2", "table": "generator-v2/chats.jsonl", "lora_rank": 2},
 }
 
+# The run that made `fixtures/lora-v3`, whose checkpoints lack the frozen weights
+ADAPTER_RUN = _SHORT | _LABELS | {"steps": 4, "lora_rank": 2, "lora_alpha": 3, "average_last": 1}
+ADAPTER_RUN |= {"lora_targets": ("Wqkv", "intermediate", "output")}
+
 # The run that made `fixtures/held-out-v2/run`, with paths from `fixtures`
 HELD_OUT_RUN = _SHORT | {"init_from": "tasks-v2/classify", "table": "held-out-v2/labels.tsv"}
 HELD_OUT_RUN |= {"steps": 4, "class_weight": "balanced"}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from json import dumps
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,37 +10,24 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from keras_transformer.cli.answering import Answerer, Files, answer_rows, standard_input
-from keras_transformer.cli.flags import Switch, flags_of, is_switch
+from keras_transformer.cli.converting import export, import_
+from keras_transformer.cli.flags import UNPREFIXED, Model, Switch, flags_of, is_switch, taken_by
 from keras_transformer.cli.loading import load_keras, open_task
-from keras_transformer.data.lines import decode_lines
 from keras_transformer.errors import InputError
-from keras_transformer.files import has_content, local_path
 from keras_transformer.options.generation import GenerationOptions
-from keras_transformer.options.groups import given_options, names_of
+from keras_transformer.options.groups import given_options
 from keras_transformer.options.search import SearchOptions
 from keras_transformer.options.training import TrainingConfig
 from keras_transformer.tasks.task import (
-    TASKS,
     EvaluationFiles,
     evaluation_arguments,
-    load_model_folder,
-    task_class,
 )
 from keras_transformer.tasks.translate.text.options import TextOptions
 
-Model = Annotated[
-    Path,
-    tyro.conf.Positional,
-    tyro.conf.arg(metavar="MODEL", help="A model folder, or an export of one."),
-]
-Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
 Format = Literal["tsv", "csv", "xlsx", "jsonl", "parquet", "tmx", "xliff", "po", "conll"]
-TaskName: Any = Literal[tuple(TASKS)]
 TranslationFlags: Any = flags_of(SearchOptions, TextOptions)
 GenerationFlags: Any = flags_of(GenerationOptions)
-AllFlags: Any = flags_of(SearchOptions, TextOptions, GenerationOptions)
-_UNPREFIXED = tyro.conf.arg(name="")
-Input = Annotated[Files, _UNPREFIXED]
+Input = Annotated[Files, UNPREFIXED]
 
 
 def demo(output: Path = Path("runs/demo")) -> None:
@@ -67,7 +54,7 @@ def translate(
     n_best: int | None = None,
     truncate: bool = False,
     files: Input = Files(),
-    flags: Annotated[TranslationFlags, _UNPREFIXED] = TranslationFlags(),
+    flags: Annotated[TranslationFlags, UNPREFIXED] = TranslationFlags(),
 ) -> None:
     """Translate standard input line for line, or a table. An option left at None follows the model.
 
@@ -132,7 +119,7 @@ def generate(
     prompt: str | None = None,
     json: bool = False,
     files: Input = Files(),
-    flags: Annotated[GenerationFlags, _UNPREFIXED] = GenerationFlags(),
+    flags: Annotated[GenerationFlags, UNPREFIXED] = GenerationFlags(),
 ) -> None:
     """Continue each line of standard input, or a table's rows, or chat. None follows the model.
 
@@ -167,61 +154,6 @@ def generate(
         generating.converse(conversation, lines, at_terminal=False)
     else:
         generating.continue_each(generator, lines, options)
-
-
-def import_(
-    name: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="NAME")],
-    folder: Folder,
-    task: TaskName | None = None,
-    revision: str | None = None,
-    labels: tuple[str, ...] | None = None,
-    prefix: str = "",
-    source_language: str | None = None,
-    target_language: str | None = None,
-    split_sentences: Switch = None,
-    protect: Switch = None,
-    dtype: Literal["float32", "bfloat16"] | None = None,
-) -> None:
-    """Make a model folder of a checkpoint of Hugging Face Transformers, or of PEFT's adapter.
-
-    Args:
-        name: Its name on the Hugging Face Hub, or its folder.
-        folder: Where to write: a new or empty folder.
-        task: What the model is to do; by default what the checkpoint was made for.
-        revision: A branch, tag or commit on the Hub.
-        labels: To classify or tag: give the encoder a new, untrained head for these.
-        prefix: What T5 needs before each text, such as "translate English to German: ".
-        source_language: The language of the texts; by default the checkpoint's, or English.
-        target_language: The language that a multilingual model writes, unless told otherwise.
-        split_sentences: Translate a line sentence by sentence. By default on for Marian, for
-            a multilingual model, and for a prefix that says "translate".
-        protect: Keep placeholders, tags, links, code, emoji and numbers. The same default.
-        dtype: To generate: the type in which the weights are loaded, stored and run.
-    """
-    if has_content(local_path(folder)):
-        raise InputError(f"{folder} is not empty. Choose a new folder for the model.")
-    load_keras()
-    from keras_transformer.pretrained.checkpoint import Checkpoint
-    from keras_transformer.pretrained.heads import task_to_import
-    from keras_transformer.pretrained.repository import licence_notice
-
-    options = {
-        "labels": labels,
-        "prefix": prefix or None,
-        "source_language": source_language,
-        "target_language": target_language,
-        "split_sentences": split_sentences,
-        "protect": protect,
-        "dtype": dtype,
-    }
-    kind: Any = task_class(task or task_to_import(Checkpoint(name, revision), labels is not None))
-    options = _taken_by(kind.from_pretrained, options, f"of `task={kind.name}`", kind.option_groups)
-    imported = kind.from_pretrained(name, revision=revision, **options)
-    imported.save(folder)
-    print(f"Imported {name} into {folder}. Its licence: {imported.origin['license']}")
-    if notice := licence_notice(imported.origin["license"]):
-        print(notice)
-    print(imported.describe())
 
 
 def score(
@@ -263,7 +195,7 @@ def evaluate(
     rouge: bool = False,
     truncate: bool = False,
     encoding: str = "utf-8",
-    flags: Annotated[TranslationFlags, _UNPREFIXED] = TranslationFlags(),
+    flags: Annotated[TranslationFlags, UNPREFIXED] = TranslationFlags(),
 ) -> None:
     """Measure BLEU, chrF and perplexity; or accuracy and each label's F1; or a correlation.
 
@@ -294,8 +226,8 @@ def evaluate(
     files = EvaluationFiles(source, target, table, text, columns, reading)
     options = vars(flags) | {"bleu_tokenizer": bleu_tokenizer, "max_length": max_length}
     options |= {"rouge": rouge or None, "truncate": truncate or None}
-    whose = f"for a model that is to {task.name}"
-    options = _taken_by(task.evaluate, options, whose, task.option_groups)
+    whose = f"for a model of the task {task.name}"
+    options = taken_by(task.evaluate, options, whose, task.option_groups)
     result = task.evaluate(*evaluation_arguments(task, files), **options)
     print(dumps(given_options(dataclasses.asdict(result))) if json else result.report())
     if confusion:
@@ -303,48 +235,6 @@ def evaluate(
         from keras_transformer.tasks.plots import save_figure
 
         save_figure(kt.plot_confusion(result), confusion)
-
-
-def export(
-    model: Model,
-    folder: Folder,
-    format: Literal["saved-model", "ctranslate2", "transformers", "peft"] = "saved-model",
-    quantization: Literal["float32", "int8"] = "float32",
-    probes: Path | None = None,
-    flags: Annotated[AllFlags, _UNPREFIXED] = AllFlags(),
-) -> None:
-    """Export for TF Serving or CTranslate2, with the model's search or the one given here.
-
-    An imported model can also go back to Transformers, with its head and its tokenizer.
-    Of a run with LoRA, peft writes only the adapter and any head.
-
-    Args:
-        folder: Where to write. A SavedModel becomes the next numbered version in it.
-        format: The engine to export for.
-        quantization: The type of the weights, for CTranslate2.
-        probes: A file of your own texts, one a line, in place of our three. The export is kept only
-            if it gives Python's answers for them. An empty file skips the check.
-    """
-    options = given_options(vars(flags) | {"probes": probes})
-    if format != "ctranslate2" and quantization != "float32":
-        raise InputError("`quantization` needs `format=ctranslate2`.")
-    if format in ("transformers", "peft") and options:
-        raise InputError(f"`{next(iter(options))}` is no option of `format={format}`.")
-    if probes:
-        with probes.open("rb") as stream:
-            options["probes"] = [a for a in decode_lines(stream, str(probes), "utf-8") if a.strip()]
-    load_keras()
-    import keras_transformer as kt
-
-    task = load_model_folder(model, "be exported again")
-    if format == "saved-model":
-        print(kt.export_saved_model(task, folder, **options))
-    elif format == "transformers":
-        print(kt.export_transformers(task, folder))
-    elif format == "peft":
-        print(task.save_adapter(folder))
-    else:
-        print(kt.export_ctranslate2(task, folder, quantization=quantization, **options))
 
 
 def attention(
@@ -396,16 +286,3 @@ def flag_names(command: str) -> dict[str, bool]:
         for name, parameter in parameters.items()
         if tyro.conf.Positional not in getattr(parameter.annotation, "__metadata__", ())
     }
-
-
-def _taken_by(
-    method: Callable[..., Any], flags: dict[str, Any], whose: str, groups: Iterable[type] = ()
-) -> dict[str, Any]:
-    """The flags that were given. One that a task's `method` does not take is refused."""
-    parameters, given = inspect.signature(method).parameters, given_options(flags)
-    known = set(parameters)
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        known.update(*map(names_of, groups))
-    if foreign := [name for name in given if name not in known]:
-        raise InputError(f"`{foreign[0]}` is no option {whose}.")
-    return given

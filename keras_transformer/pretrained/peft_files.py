@@ -22,6 +22,7 @@ from keras_transformer.models.headed_model import HeadedModel
 from keras_transformer.models.image_encoder import ImageEncoder
 from keras_transformer.models.language_model import LanguageModel
 from keras_transformer.models.lora import projections_of
+from keras_transformer.models.masked_language_model import MaskedLanguageModel
 from keras_transformer.pretrained.adapters import PREFIX, WEIGHTS_FILE, Adapter, Update, merged
 from keras_transformer.pretrained.catalog import family_of
 from keras_transformer.pretrained.checkpoint import short_name
@@ -33,6 +34,7 @@ from keras_transformer.pretrained.conversion import (
     weights_in,
 )
 from keras_transformer.pretrained.family import OUTPUT_TABLE, Config
+from keras_transformer.pretrained.head_export import head_of
 from keras_transformer.pretrained.heads import label_config
 from keras_transformer.pretrained.repository import ADAPTER_CONFIG_FILE, Repository, write_file
 from keras_transformer.pretrained.table import Stored, Table, Transpose, inside, linear, look_up
@@ -73,10 +75,7 @@ class Names:
             return
         start = "encoder." * isinstance(model, HeadedModel)
         self.table = inside(start, "", family.table(self.config))
-        if isinstance(model, LabelModel):
-            task = "tag" if model.has_token_targets else "classify"
-            if not (head := family.heads(self.config).get(task)):
-                raise InputError(f"Transformers has no {family.class_name} with a head to {task}.")
+        if head := head_of(model, self.config):
             self.table, self.class_name = self.table | head.weights, head.class_name
         elif isinstance(model, EncoderModel | HeadedModel):
             self._dropped = family.prefix
@@ -136,7 +135,9 @@ def read_adapter(model: keras.Model, folder: PathLike, config: Mapping[str, Any]
         _check_labels(model, adapter)
         updates = _our_updates(model, adapter, names)
         values = _our_values(model, adapter, names, base)
-        unused = names.family.unused if names.family else ""
+        # A masked model uses the head of pre-training, which all others leave out.
+        is_masked = isinstance(model, MaskedLanguageModel)
+        unused = names.family.unused if names.family and not is_masked else ""
         left = {*adapter.updates, *adapter.copies, *adapter.replacements}
         if left := sorted(name for name in left if not re.fullmatch(unused, name)):
             raise InputError(
@@ -249,9 +250,10 @@ def _base_settings(adaptation: Adaptation, origin: Mapping[str, Any]) -> dict[st
 
 
 def _task_settings(model: keras.Model, names: Names) -> dict[str, Any]:
-    """PEFT has no task for images or speech, and finds such a model's class by its name."""
+    """PEFT has no task for images, speech or masked words. It finds those classes by name."""
     body = model.encoder if isinstance(model, HeadedModel) else model
-    if isinstance(body, ImageEncoder) or getattr(body, "source_embedder", None):
+    reads_text = not (isinstance(body, ImageEncoder) or getattr(body, "source_embedder", None))
+    if not reads_text or isinstance(model, MaskedLanguageModel):
         task = None
     elif isinstance(model, LabelModel):
         task = "TOKEN_CLS" if model.has_token_targets else "SEQ_CLS"
@@ -307,8 +309,8 @@ def _our_values(
         if layer.quantization_mode or not (stored := look_up(names.table, path)):
             continue
         tied = list(stored.names)
-        if getattr(layer, "tie_weights", False) and _gives_logits(model):
-            tied += getattr(look_up(names.table, OUTPUT_TABLE), "names", ())
+        if path.endswith("token_embedding.embeddings") and getattr(model, "tie_embeddings", False):
+            tied += getattr(look_up(names.table, OUTPUT_TABLE), "names", ["that of the logits"])
         tied = list(map(names.short, tied))
         if not any(map(adapter.changes, tied)):
             continue
@@ -328,10 +330,6 @@ def _our_values(
         used.update(tied)
     adapter.forget(updates=used, whole=used)
     return values
-
-
-def _gives_logits(model: keras.Model) -> bool:
-    return not isinstance(model, EncoderModel | HeadedModel)
 
 
 def _adapted(adapter: Adapter, tied: list[str], array: np.ndarray) -> np.ndarray:

@@ -235,10 +235,10 @@ class Task(Generic[Model]):
     @classmethod
     def _read_evaluation_files(cls, files: EvaluationFiles) -> list[Any]:
         """The positional arguments of `evaluate`, for the command of that name."""
-        raise InputError(f"The command cannot evaluate a model that is to {cls.name}.")
+        raise InputError(f"The command cannot evaluate a model of the task {cls.name}.")
 
     def _preprocessor(self, max_length: int) -> Preprocessor:
-        raise InputError(f"A model that is to {self.name} cannot be trained here.")
+        raise InputError(f"A model of the task {self.name} cannot be trained here.")
 
     @classmethod
     def _open_parent(cls, name: str, dtype: DType) -> "Task[Any]":
@@ -293,7 +293,7 @@ def open_stored(found: Stored, dtype: DType = None) -> Any:
             f"The task of {found.folder} is {name!r:.40}, which this release does not know. "
             "Upgrade keras3-transformer."
         )
-    return task_class(name).load(found.folder, dtype=dtype)
+    return task_class(name)._opened(found, dtype)
 
 
 def load_model_folder(folder: PathLike, action: str, *, dtype: DType = None) -> Any:

@@ -8,7 +8,7 @@ from keras_transformer.errors import InputError
 from keras_transformer.models.copies import checksum_of
 from keras_transformer.models.lora import chosen_projections, use_keras_lora
 from keras_transformer.options.training import TrainingConfig
-from keras_transformer.tasks.folder import settings_path
+from keras_transformer.tasks.folder import RECORD_FILE, settings_path
 from keras_transformer.tasks.task import Task
 from keras_transformer.tasks.trainer import Trainer, body_of
 from keras_transformer.training.folder import TrainingFolder
@@ -34,6 +34,9 @@ def record_lora(config: TrainingConfig, parent: Task[Any] | None, folder: Traini
     if parent and config.lora_rank:
         body = body_of(parent.model)
         chosen_projections(body, targets, "lora_targets")
+        if parent.origin and config.init_from and (config.init_from / RECORD_FILE).exists():
+            # An earlier import has no checksum, by which to see that it was trained since.
+            parent.origin = {"checksum": None} | parent.origin
         if not folder.record["has_keras_lora"]:
             folder.record[_FOLDER] = bool(config.init_from and settings_path(config.init_from))
             checksum = checksum_of(body.weights)

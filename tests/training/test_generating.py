@@ -80,11 +80,11 @@ def test_lora_teaches_a_plain_model_to_chat_and_transformers_agrees(files, tmp_p
     folder = kt.export_transformers(tuned, tmp_path / "back")
     assert tuned.generate(prompts) == their_texts(folder, prompts)
     last = max((tmp_path / "run/checkpoints").iterdir())
-    expected = list(np.load(last).values())
+    expected = [array for name, array in np.load(last).items() if name != "base"]
     last.unlink()
     assert train(tmp_path / "run", **options).chat_template
     assert "Resuming from step 30" in capsys.readouterr().out
-    assert_close(list(np.load(last).values()), expected, 1e-4)
+    assert_close([array for name, array in np.load(last).items() if name != "base"], expected, 1e-4)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import collections
 import gc
+import itertools
 import os
 import shutil
 import sys
@@ -10,6 +11,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Both make the small computations of the tests start sooner.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# For a CPU, XLA compiles three times as fast with its older emitters and no optimisation by LLVM.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+        "--xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+    )
 os.environ["NO_GCE_CHECK"] = "true"
 # Each core has a worker already, and these libraries' threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -37,13 +46,38 @@ START_FIRST = ("test_backends.py", "test_examples.py", "test_ablations.py", "tes
 START_FIRST += ("test_strategies.py",)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--each-value",
+        action="store_true",
+        help="of a test's cases, run just enough to try each value of each parameter",
+    )
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     mark_the_matrices_slow(items)
     result = yield  # Here `-m` selects.
+    if config.getoption("--each-value"):
+        items[:] = cases_for_each_value(items)
     if hasattr(config, "workerinput"):
         put_long_files_first(items)
     return result
+
+
+def cases_for_each_value(items):
+    def values_of(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {None: None}
+        return {(name, id(value)) for name, value in given.items()}
+
+    kept = []
+    for _, group in itertools.groupby(items, key=lambda item: item.function):
+        cases = list(group)
+        untried = set().union(*map(values_of, cases))
+        while untried:
+            kept.append(max(cases, key=lambda case: len(values_of(case) & untried)))
+            untried -= values_of(kept[-1])
+    return kept
 
 
 def put_long_files_first(items):

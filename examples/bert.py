@@ -36,42 +36,35 @@ def load() -> tuple[np.ndarray, np.ndarray]:
     return tokens[order], (order >= len(python)).astype("int32")
 
 
-def hide_words(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The input, then the words after the class token, and which of those are hidden."""
-    hidden = (np.random.random(tokens.shape) < 0.2) & (tokens > CLASS)
-    return np.where(hidden, MASK, tokens), tokens[:, 1:], hidden[:, 1:].astype("float32")
+def hide_words(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    special = [PAD, UNKNOWN, CLASS]
+    return kt.mask_tokens(tokens, mask_id=MASK, special_ids=special, vocabulary_size=VOCABULARY)
 
 
-def main(steps: int = 700) -> tuple[float, float]:
+def main(steps: int = 400) -> tuple[float, float]:
     keras.utils.set_random_seed(0)
     tokens, labels = load()
-    test, training = slice(0, 500), slice(500, None)
+    test, chosen = slice(0, 500), np.random.randint(500, len(tokens), steps * BATCH)
 
     sizes = {"num_layers": 2, "num_heads": 4, "hidden_dim": WIDTH, "intermediate_dim": 2 * WIDTH}
     options = {"dropout": 0.0, "activation": "gelu", "normalize_first": True, "positions": "rotary"}
     encoder = kt.EncoderModel(VOCABULARY, **sizes, **options)
-    inputs = keras.Input((LENGTH,), dtype="int32")
-    states = encoder(inputs)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
-    guesser = keras.Model(inputs, encoder.token_embedding(states[:, 1:], reverse=True))
-    guesser.compile(
-        keras.optimizers.Adam(kt.TransformerSchedule(WIDTH, 100, peak_learning_rate=0.006)), loss
-    )
-    chosen = np.random.randint(500, len(tokens), steps * BATCH)
-    masked, words, hidden = hide_words(tokens[chosen])
-    guesser.fit(masked, words, sample_weight=hidden, batch_size=BATCH, verbose=2)
-    masked, words, hidden = hide_words(tokens[test])
-    right = np.average(guesser.predict(masked, verbose=0).argmax(-1) == words, weights=hidden)
-    commonest = np.average(words == CLASS + 1, weights=hidden)
+    guesser = kt.MaskedLanguageModel(encoder)
+    rate = kt.TransformerSchedule(WIDTH, 100, peak_learning_rate=0.006)
+    guesser.compile(keras.optimizers.Adam(rate))
+    guesser.fit(*hide_words(tokens[chosen]), batch_size=BATCH, verbose=2)
+    masked, words = hide_words(tokens[test])
+    is_masked = masked == MASK  # Some of the chosen words are left in view.
+    right = np.mean((guesser.predict(masked, verbose=0).argmax(-1) == words)[is_masked])
+    commonest = np.mean(words[is_masked] == CLASS + 1)
     print(f"Hidden words guessed: {right:.1%}. The commonest word: {commonest:.1%}.")
 
-    classifier = keras.Model(inputs, keras.layers.Dense(2)(states[:, 0]))
-    classifier.compile(keras.optimizers.Adam(1e-3), loss, metrics=["accuracy"])
-    chosen = chosen[: len(chosen) // 4]
+    classifier, chosen = kt.SequenceClassifier(encoder, 2), chosen[: len(chosen) // 4]
+    classifier.compile(keras.optimizers.Adam(1e-3))
     classifier.fit(tokens[chosen], labels[chosen], batch_size=BATCH, verbose=2)
-    _, accuracy = classifier.evaluate(tokens[test], labels[test], verbose=0)
-    baseline = np.mean(labels[test] == np.bincount(labels[training]).argmax())
+    accuracy = np.mean(classifier.predict(tokens[test], verbose=0).argmax(-1) == labels[test])
+    baseline = np.mean(labels[test] == np.bincount(labels[chosen]).argmax())
     print(f"Accuracy on unseen sentences: {accuracy:.1%}. The commonest class: {baseline:.1%}.")
     return accuracy, baseline
 

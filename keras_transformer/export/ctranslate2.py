@@ -60,10 +60,8 @@ def export_ctranslate2(
     check_has_model(translator, "be exported again")
     convert = getattr(part_of(translator, "exporting"), "to_ctranslate2", None)
     if not convert:
-        raise InputError(
-            f"A model that is to {translator.name} has no CTranslate2 export. "
-            "Export a SavedModel instead."
-        )
+        advice = " Export a SavedModel instead." * bool(translator.parts.serving)
+        raise InputError(f"The task {translator.name} has no CTranslate2 export.{advice}")
     task, texts = as_exported(translator, given_options(options)), probe_texts(translator, probes)
     check_choice("quantization", quantization, ("float32", "int8"))
     if has_content(folder := local_path(folder)):

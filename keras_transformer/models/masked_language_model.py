@@ -46,6 +46,7 @@ class MaskedLanguageModel(HeadedModel):
     """
 
     has_token_targets = True
+    input_names = ("token_ids", PLACES)  # The targets follow the last one that is given.
 
     def __init__(
         self,

@@ -15,9 +15,10 @@ from keras_transformer.models.copies import copy_weights
 from keras_transformer.models.masked_language_model import MaskedLanguageModel
 from keras_transformer.options.training import paths_of
 from keras_transformer.pretrained.masked_head import new_masked_head
+from keras_transformer.pretrained.repository import printable
 from keras_transformer.tasks.corpus import Corpus
 from keras_transformer.tasks.encoder.trainer import FineTuningTrainer
-from keras_transformer.tasks.masked.data import MaskedPreprocessor, in_stretches
+from keras_transformer.tasks.masked.data import MaskedPreprocessor, in_stretches, special_ids_of
 from keras_transformer.tasks.masked.importing import with_head_of_origin
 from keras_transformer.tasks.masked.masked_encoder import MaskedEncoder, MaskedLoss
 from keras_transformer.tasks.trainer import Plan, Text, Validator
@@ -83,12 +84,13 @@ class MaskedTrainer(FineTuningTrainer):
         except InputError as error:
             reason = f" That of its checkpoint cannot be read. {error}"
         if not self._trained:
+            tokenizer: Any = self.parent.tokenizer
             size = self.parent.model.encoder.vocabulary_size
             each = (np.bincount(a.token_ids[:_COUNTED_TOKENS], minlength=size) for a in parts)
             self._counts = functools.reduce(np.add, each)
-            self._counts[list(parts[0].preprocessor.special_ids)] = 0
-        if self.is_new and self._trained:
-            yield f"The head is that of {self.parent.origin['name']}, where the encoder came from."
+            self._counts[list(special_ids_of(tokenizer))] = 0
+        if self.is_new and self._trained and (origin := self.parent.origin):
+            yield f"The head is that of {printable(origin['name'], 200)}, where the encoder began."
         elif self.is_new:
             yield (
                 "The model has no head for masked tokens, so it gets a new one, which takes many "

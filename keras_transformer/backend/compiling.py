@@ -34,6 +34,11 @@ def xla_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(function) if BACKEND == "jax" else function
 
 
+def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of tensors alone that every layer calls. TensorFlow then inlines its graph."""
+    return tf.function(function, autograph=False) if BACKEND == "tensorflow" else function
+
+
 @contextlib.contextmanager
 def without_xla() -> Iterator[None]:
     """While it lasts, TensorFlow runs and traces each `xla_function` as a plain function."""

@@ -2,6 +2,9 @@
 
 A step reads all the weights whether it has one token or sixteen. Only the tokens that the model
 would have chosen anyway are kept, so a draft changes the time and not the text.
+
+Each token of a step still costs its arithmetic. So drafts serve only a row that is alone: the rows
+of a batch share the reading of the weights already, and all would be padded to the longest draft.
 """
 
 from typing import Any
@@ -14,7 +17,7 @@ from keras_transformer.decoding.config import NO_TOKEN, DecodingConfig
 from keras_transformer.decoding.logits import next_tokens
 from keras_transformer.decoding.step import SearchResult
 
-LONGEST_DRAFT = 15
+USUAL_DRAFT, LONGEST_DRAFT = 15, 31
 SHORTEST_MATCH, _LONGEST_MATCH = 3, 32
 
 
@@ -29,7 +32,9 @@ def proposal(text: Tensor, least_match: Tensor, room: Tensor) -> Tensor:
     earlier = take_rows(padded, ends[:, None] + _LONGEST_MATCH - back)
     matches = _leading(ops.equal(earlier, take_rows(padded, length - 1 + _LONGEST_MATCH - back)))
     best = ops.max(matches * length + ends, initial=0)  # The longest, and of those the latest
-    count = ops.where(best // length < least_match, 0, ops.minimum(room, LONGEST_DRAFT))
+    # A copy that has gone on for long is likely to go on, and earns a longer draft.
+    size = ops.where(best // length < _LONGEST_MATCH, USUAL_DRAFT, LONGEST_DRAFT)
+    count = ops.where(best // length < least_match, 0, ops.minimum(room, size))
     start = best % length + 1
     # A copy that reaches the end of the text goes on with what it has itself written.
     return take_rows(text, start + indices(count) % ops.maximum(length - start, 1))

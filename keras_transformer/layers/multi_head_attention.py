@@ -102,9 +102,10 @@ class MultiHeadAttention(AttentionBase):
             if cache:
                 k, v = cache.update(k, v)
             mask = all_of(*padding_masks(query_mask, key_mask), mask)
-            if use_causal_mask:
-                lengths = ops.shape(q)[2], ops.shape(k)[2]
-                mask = all_of(mask, cache.causal_mask() if cache else causal_mask(*lengths))
+            if use_causal_mask and cache:
+                mask = all_of(mask, cache.causal_mask())
+            elif use_causal_mask:
+                mask = all_of(mask, causal_mask(ops.shape(q)[2], ops.shape(k)[2]))
             if self._method and query_places is not None:  # It may have a window.
                 columns = query_places[:, None], indices(ops.shape(k)[2])
                 mask = all_of(mask, self._method.reaches(*columns))

@@ -32,7 +32,8 @@ class GenerationOptions:
         stop: One or more strings, which may spell control tokens. The text ends before the first.
         seed: Fixes the draws. A prompt that comes again in one call gets the next seed.
         draft: With "prompt", one step checks several tokens that are copied from earlier in the
-            text. The output is the same, and on a CPU comes sooner where it repeats itself.
+            text. The output is the same, and on a CPU comes sooner where it repeats itself. "auto"
+            does so unless the model has 16 bits or fewer, where rounding would change the output.
     """
 
     max_new_tokens: int = 256
@@ -43,7 +44,7 @@ class GenerationOptions:
     no_repeat_ngram_size: int = 0
     stop: tuple[str, ...] = ()
     seed: int | None = None
-    draft: Literal["none", "prompt"] = "none"
+    draft: Literal["auto", "none", "prompt"] = "auto"
 
     def __post_init__(self) -> None:
         check_at_least(1, max_new_tokens=self.max_new_tokens)
@@ -54,7 +55,7 @@ class GenerationOptions:
         check_number(0, below=SEEDS, seed=self.seed)
         check_number(0, below=HOTTEST, temperature=self.temperature)
         check_positive(top_p=self.top_p, repetition_penalty=self.repetition_penalty)
-        check_choice("draft", self.draft, ("none", "prompt"))
+        check_choice("draft", self.draft, ("auto", "none", "prompt"))
         if self.top_p > 1:
             raise InputError(f"`top_p` must be at most 1, but is {self.top_p}.")
         stop = (self.stop,) if isinstance(self.stop, str) else self.stop

@@ -18,6 +18,7 @@ from keras_transformer.tasks.ctranslate2_spec import language_model_spec
 from keras_transformer.tasks.generate import exporting
 
 PROMPTS = ["T", "The cats sat", "Die Straße ist schön, и собака бежит " * 2, [user("Two dogs?")]]
+ALIKE = ["QZXJQ" * 12 + ending for ending in ("", "Z", "XQ", "JJZ", "Q" * 20, "XZ")] + ["J", "ZQ"]
 IDS = np.random.default_rng(0).integers(4, SIZE, (1, 40))
 FIXTURE = ROOT / "tests/fixtures/ctranslate2-generator-v2"
 
@@ -44,6 +45,7 @@ def test_the_text_is_that_of_transformers(family, tmp_path):
     engine, expected = kt.load(folder), their_texts(source, PROMPTS)
     assert engine.generate(PROMPTS) == expected and all(expected)
     assert ["".join(engine.stream(prompt)) for prompt in PROMPTS] == expected
+    assert engine.generate(ALIKE) == their_texts(source, ALIKE)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +84,22 @@ def test_penalties_count_the_prompt(exported, options):
     chats = [[user("a")], [user("The cats sat on the mat")]]
     assert engine.generate(chats, **options) == their_texts(source, chats, **options)
     assert engine.generate(chats, **options) != engine.generate(chats)
+
+
+def test_a_shared_beginning_is_read_once(exported, monkeypatch):
+    (source, _, engine), shared = exported, []
+    library = engine._engine._generator
+
+    def generate_batch(texts, **options):
+        shared.append((len(texts), len(options["static_prompt"] or ())))
+        return library.generate_batch(texts, **options)
+
+    monkeypatch.setattr(
+        engine._engine, "_generator", SimpleNamespace(generate_batch=generate_batch)
+    )
+    for options in ({}, {"repetition_penalty": 3.0}):
+        assert engine.generate(ALIKE, **options) == their_texts(source, ALIKE, **options)
+    assert shared[0] == (5, 58)
 
 
 def test_stop_strings_and_a_chat_are_as_in_python(exported):

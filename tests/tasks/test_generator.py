@@ -22,7 +22,7 @@ from helpers import ROOT, needs_tensorflow, numpy, small_language_model
 import keras_transformer as kt
 from keras_transformer.cli import commands, generating
 from keras_transformer.cli.main import main
-from keras_transformer.tasks.generate import keras_engine as generation_runner
+from keras_transformer.tasks.generate import beginnings, programs
 
 PROMPTS = ["The cats sat", "Köln\n\n  ran <|im_start|>", [user("Were there 1,000?")], "a"]
 PROMPTS += [[{"role": "system", "content": "Be"}, user("a"), assistant("b"), user("我爱")]]
@@ -55,7 +55,7 @@ def test_greedy_text_is_transformers(generator, theirs, options):
 
 
 def test_learned_positions_last_to_the_end_of_the_context(tmp_path, monkeypatch):
-    monkeypatch.setattr(generation_runner, "TOKENS_A_READ", 16)
+    monkeypatch.setattr(programs, "TOKENS_A_READ", 16)
     save_generator("gpt2", tmp_path)
     generator, long = kt.Generator.from_pretrained(tmp_path), "Q" * (CONTEXT - 2)
     expected = their_texts(tmp_path, [long], max_new_tokens=3) + their_texts(tmp_path, ["The"])
@@ -92,21 +92,23 @@ def test_draws_follow_the_probabilities(generator, theirs):
 
 @pytest.mark.parametrize("fixed", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_chat_reads_only_what_is_new_and_answers_as_if_it_read_all(generator, fixed, monkeypatch):
-    reference, read, counts = generator, generation_runner._Batch._read, []
+    reference, read, counts = generator, programs.StepPrograms.read, []
     expected = generator.generate(PROMPTS)
     generator = kt.Generator(generator.model, generator.tokenizer, **generator.arguments())
-    monkeypatch.setattr(generation_runner, "decodes_under_xla", lambda model: fixed)
+    monkeypatch.setattr(programs, "decodes_under_xla", lambda model: fixed)
+    monkeypatch.setattr(beginnings, "KEPT_TEXTS", 1)
     assert generator.generate(PROMPTS) == expected
 
-    def counting(self, state, draft):
-        counts.append(self.cached)
-        return read(self, state, draft)
+    def counting(self, token_ids, cache, *wanted):
+        counts.append(cache.slots)
+        return read(self, token_ids, cache, *wanted)
 
-    monkeypatch.setattr(generation_runner._Batch, "_read", counting)
+    monkeypatch.setattr(programs.StepPrograms, "read", counting)
     chat, starts, histories = generator.chat(max_new_tokens=4), [], []
     for message in ("a", "The cats", "b"):
         if message == "b":
             del chat.messages[2:]  # As when an answer is taken back
+        generator.generate(["Q" * 70], max_new_tokens=1)  # It takes the chat's place in the store.
         counts.clear()
         list(chat.stream(message))
         starts.append(counts[0])

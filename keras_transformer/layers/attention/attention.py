@@ -7,8 +7,9 @@ from keras import ops
 
 from keras_transformer.backend.basics import Tensor
 from keras_transformer.backend.gradients import softmax_product
-from keras_transformer.backend.tensors import for_each_head, per_head, softmax, swap_heads
+from keras_transformer.backend.tensors import for_each_head, softmax, swap_heads
 from keras_transformer.errors import InputError
+from keras_transformer.layers.attention.pieces import times_keys, times_values
 from keras_transformer.layers.masks import MASKED, attention_mask_of, zero_without_keys
 from keras_transformer.layers.residual import drop
 
@@ -30,7 +31,7 @@ def attend(
         outputs = softmax_product(scores, for_each_head(value, query.shape[1]))
     else:
         weights = ops.cast(softmax(scores), value.dtype)
-        outputs = per_head(drop(weights, dropout, seed), value)
+        outputs = times_values(drop(weights, dropout, seed), value)
     return zero_without_keys(outputs, mask)
 
 
@@ -39,7 +40,7 @@ def attention_scores(
 ) -> Tensor:
     """Q Kᵀ / √dₖ + bias in float32, and very low where the mask is False: (..., queries, keys)."""
     # Scaling before the product keeps float16 in range.
-    scores = ops.cast(per_head(query * query.shape[-1] ** -0.5, key, transpose=True), "float32")
+    scores = ops.cast(times_keys(query * query.shape[-1] ** -0.5, key), "float32")
     if mask is not None:
         # The mask is smaller than the scores, and a sum costs nothing in the backward pass.
         bias = ops.where(mask, ops.zeros((), "float32") if bias is None else bias, MASKED)

@@ -8,6 +8,7 @@ from keras_transformer.backend.basics import GROWING_AXIS, Index, Shape, Tensor
 from keras_transformer.backend.checks import check_at_most
 from keras_transformer.backend.tensors import indices, write_at
 from keras_transformer.errors import InputError
+from keras_transformer.layers.attention.pieces import Pieces
 from keras_transformer.layers.masks import causal_mask
 from keras_transformer.layers.positional_encoding import positions_of
 
@@ -24,13 +25,18 @@ class FixedCache(NamedTuple):
 
 
 class GrowingCache(NamedTuple):
-    """It has exactly one slot for each token so far, which is less work on a CPU."""
+    """It has exactly one slot for each token so far, which is less work on a CPU.
+
+    Its keys and values are tensors, or `Pieces`.
+    """
 
     key: Tensor
     value: Tensor
 
     @staticmethod
     def write(buffer: Tensor, values: Tensor, start: Index) -> Tensor:
+        if isinstance(buffer, Pieces):
+            return buffer._replace(recent=GrowingCache.write(buffer.recent, values, start))
         return ops.concatenate([buffer, values], axis=GROWING_AXIS)
 
 

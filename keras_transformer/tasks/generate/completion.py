@@ -8,7 +8,7 @@ from typing import Any, Literal
 _MARKS = re.compile("[\ud800-\udfff]")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Completion:
     """An engine reads `prompt`, and calls `add` with each new token until it is `done`.
 

@@ -17,11 +17,13 @@ from keras_transformer.machine import core_count
 from keras_transformer.options.generation import GenerationOptions
 from keras_transformer.tasks.engine import CTranslate2Engine
 from keras_transformer.tasks.generate.completion import Completion
+from keras_transformer.tasks.generate.groups import grouped
 
 _SCORED_AT_ONCE = 1024  # In tokens
 _BATCH_ROWS = 16
 # The engine reads as much at once as a batch's shortest prompt has, and the rest token by token.
 _LENGTH_SPREAD = 32
+_LEAST_SAVING = 256  # In tokens. Prompts that begin alike get batches of their own if that pays.
 _LEAST_LEAD = 8  # A stream with so many unread tokens counts as paused.
 
 _running, _waiting = threading.Lock(), set[int]()
@@ -53,21 +55,25 @@ class CTranslate2Generator(CTranslate2Engine):
         """Adds tokens until each is done, and yields after each token."""
         # A batch has one stream of random numbers, and a seeded row may depend on no other.
         rows = 1 if options.temperature and options.seed is not None else _BATCH_ROWS
-        for _, alike in itertools.groupby(sorted(completions, key=_length_class), _length_class):
-            while batch := list(itertools.islice(alike, rows)):
-                while batch := [each for each in batch if not each.done]:  # A run may give way.
-                    for completion, token_id in self._run(batch, options):
-                        completion.add(token_id)
-                        yield
+        for batch, shared in _batches(completions, rows):
+            while batch := [each for each in batch if not each.done]:  # A run may give way.
+                for completion, token_id in self._run(batch, shared, options):
+                    completion.add(token_id)
+                    yield
 
     def _run(
-        self, batch: list[Completion], options: GenerationOptions
+        self, batch: list[Completion], shared: int, options: GenerationOptions
     ) -> Iterator[tuple[Completion, int]]:
-        """Each new token as it comes. The library runs in a thread, and may be ahead."""
+        """Each new token as it comes. The library runs in a thread, and may be ahead.
+
+        So many first tokens are `shared` by all prompts, and are read once.
+        """
         # After giving way, greedy search goes on from there, and sampling repeats its draws.
         texts = [each.prompt + ([] if options.temperature else each.token_ids) for each in batch]
         # Its penalties see a prompt only if it writes that out again, token by token.
         echoes = options.repetition_penalty != 1 or options.no_repeat_ngram_size > 0
+        shared = 0 if echoes or len(batch) == 1 else shared
+        pieces = [[self._pieces[token_id] for token_id in text] for text in texts]
         lengths = [1 if echoes else len(text) for text in texts]  # Of what the library has written
         known = [len(each.prompt) + len(each.token_ids) for each in batch]
         # A run gives way only once it has doubled the output, so that all runs take linear time.
@@ -89,7 +95,9 @@ class CTranslate2Generator(CTranslate2Engine):
             with _turn():
                 self.library.set_random_seed(batch[0].seed % 2**31)
                 self._generator.generate_batch(
-                    [[self._pieces[token_id] for token_id in text] for text in texts],
+                    [each[shared:] for each in pieces],
+                    static_prompt=pieces[0][:shared] or None,
+                    cache_static_prompt=False,  # Its cache has no bound.
                     max_length=max(len(each.prompt) + each.limit for each in batch),
                     end_token=[],
                     include_prompt_in_result=echoes,
@@ -126,6 +134,14 @@ def _turn() -> Iterator[None]:
         yield
     finally:
         _running.release()
+
+
+def _batches(completions: list[Completion], rows: int) -> Iterator[tuple[list[Completion], int]]:
+    """Prompts of like lengths, and how many first tokens they share. Each has two more at least."""
+    for beginning, members in grouped(completions, least_saving=_LEAST_SAVING):
+        for _, alike in itertools.groupby(members, _length_class):
+            while batch := list(itertools.islice(alike, rows)):
+                yield batch, max(len(beginning) - 1, 0)
 
 
 def _length_class(completion: Completion) -> int:

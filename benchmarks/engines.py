@@ -20,6 +20,19 @@ import keras_transformer as kt
 
 MINILM, SMOLLM2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
+# Each run of a work puts its own number here. Nothing that follows has then been read before.
+RUN = "<run>"
+TOPICS = ["Japan", "Brazil", "Egypt", "Canada", "Italy", "India", "Kenya", "Norway"]
+QUESTIONS = [
+    "What is the capital of {}?",
+    "Which language do people speak in {}?",
+    "Is {} in Europe?",
+    "Name the currency of {}.",
+    "In one sentence, what is the weather like in {}?",
+    "My sister moves to {} next month. What should she pack?",
+    "Translate into French: I would like to visit {}.",
+    "Tell me about the food of {}.",
+]
 
 
 def embedding(options: argparse.Namespace, scratch: Path) -> None:
@@ -48,13 +61,8 @@ def embedding(options: argparse.Namespace, scratch: Path) -> None:
 
 def generating(options: argparse.Namespace, scratch: Path) -> None:
     name, lines = options.model or SMOLLM2, lines_of(options.text)
-    imported = kt.Generator.from_pretrained(name)
     # With no end token, all write the same number of tokens.
-    generator = kt.Generator(
-        imported.model, imported.tokenizer, end_token_ids=[], max_new_tokens=NEW_TOKENS
-    )
-    generator.save(scratch / "model")
-    kt.export_ctranslate2(generator, scratch / "ctranslate2")
+    save_generator(name, scratch, end_token_ids=[], max_new_tokens=NEW_TOKENS)
     passage = " ".join(lines[20:25])
     requests = {
         "first": ["A"],
@@ -62,17 +70,66 @@ def generating(options: argparse.Namespace, scratch: Path) -> None:
             "Why is the sky blue? The answer is",
             "Dear Anna,\n\nThank you for your letter.",
         ],
-        "Repeated text": [f"Original: {passage}\n\nCopy: {' '.join(passage.split()[:4])}"],
+        "Repeated text": [f"{RUN}. Original: {passage}\n\nCopy: {' '.join(passage.split()[:4])}"],
     }
     contestants = [
         Contestant("`Generator`", "tasks.py", {"draft": None}, ours=True),
-        Contestant('With `draft="prompt"`', "tasks.py", {"draft": "prompt"}),
+        Contestant('With `draft="none"`', "tasks.py", {"draft": "none"}),
         Contestant("CTranslate2", "ctranslate2_engine.py", {"new_tokens": NEW_TOKENS}),
         Contestant("Transformers", "hugging_face.py", {"name": name, "new_tokens": NEW_TOKENS}),
     ]
     print("New tokens a second, with the time to read the prompt:")
     counts = {name: NEW_TOKENS * len(prompts) for name, prompts in requests.items()}
     run(contestants, "generating", requests, counts, options, scratch)
+
+
+def sharing(options: argparse.Namespace, scratch: Path) -> None:
+    """16 prompts begin with the same worked examples. CTranslate2 is told which part that is."""
+    lines = lines_of(options.text)
+    generator = save_generator(
+        options.model or SMOLLM2, scratch, end_token_ids=[], max_new_tokens=8
+    )
+    examples = "".join(f"News: {a}\nFirst words: {' '.join(a.split()[:3])}\n\n" for a in lines[:20])
+    shared = generator.tokenizer.library.decode(generator.tokenizer.encode([examples])[0][:258])
+    endings = [f"\nNews: {' '.join(a.split()[:28])}\nFirst words:" for a in lines[20:36]]
+    requests = {
+        "first": [["A", "B", "C"]],
+        "A new beginning": [[f"{RUN}. {shared}{each}" for each in endings]],
+        "A kept beginning": [[f"0. {shared}{each}" for each in endings]],
+    }
+    run_batches(requests, {16: False, 8: True}, options, scratch)
+
+
+def answering(options: argparse.Namespace, scratch: Path) -> None:
+    """64 questions go through the chat template. Each answer ends by itself, or at 40 tokens."""
+    generator = save_generator(options.model or SMOLLM2, scratch, max_new_tokens=40)
+    questions = [question.format(topic) for topic in TOPICS for question in QUESTIONS]
+    prompts = [generator.chat_template.render([{"role": "user", "content": a}]) for a in questions]
+    requests = {"first": [["A", "B", "C"]], "64 questions": [prompts]}
+    run_batches(requests, {64: False, 32: True}, options, scratch)
+
+
+def save_generator(name: str, scratch: Path, **arguments: object) -> kt.Generator:
+    imported = kt.Generator.from_pretrained(name)
+    arguments = {"end_token_ids": imported.end_token_ids} | arguments
+    generator = kt.Generator(imported.model, imported.tokenizer, **arguments)
+    generator.save(scratch / "model")
+    kt.export_ctranslate2(generator, scratch / "ctranslate2")
+    return generator
+
+
+def run_batches(
+    requests: dict[str, list], batches: dict[int, bool], options: argparse.Namespace, scratch: Path
+) -> None:
+    """`batches` has CTranslate2's fastest batch sizes, and whether each core takes its own."""
+    contestants = [Contestant("`Generator`", "tasks.py", ours=True)]
+    for rows, split in batches.items():
+        name = f"CTranslate2 with `static_prompt`, {rows} rows a {'core' if split else 'batch'}"
+        settings = {"rows": rows, "batch_a_core": split}
+        contestants.append(Contestant(name, "ctranslate2_engine.py", settings))
+    print("Prompts a second:")
+    counts = {name: sum(map(len, each)) for name, each in requests.items()}
+    run(contestants, "batching", requests, counts, options, scratch)
 
 
 def translating(options: argparse.Namespace, scratch: Path) -> None:
@@ -144,7 +201,8 @@ def run(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["embedding", "generating", "translating", "classifying"])
+    tables = ["embedding", "generating", "sharing", "answering", "translating", "classifying"]
+    parser.add_argument("table", choices=tables)
     parser.add_argument("--text", type=Path, required=True, help="gzipped lines, or a table")
     parser.add_argument("--model", help="another checkpoint, to generate or to translate")
     parser.add_argument("--rows", default="", help="a regular expression: who runs beside the task")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ctranslate2
 import sentencepiece
-from protocol import request_works, serve, translation_works
+from protocol import numbered_works, request_works, serve, translation_works
 from tokenizers import Tokenizer
 
 
@@ -49,7 +49,33 @@ def generating(job):
         assert len(found.sequences_ids[0]) == job.new_tokens
         return tokenizer.decode(found.sequences_ids[0])
 
-    return request_works(job, generate)
+    return numbered_works(job, generate)
 
 
-serve(decoding=decoding, translating=translating, generating=generating)
+def batching(job):
+    """The library keeps the `static_prompt` from call to call."""
+    folder, cores = Path(job.folder, "ctranslate2"), len(os.sched_getaffinity(0))
+    workers = cores if job.batch_a_core else 1
+    engine = ctranslate2.Generator(
+        str(folder), inter_threads=workers, intra_threads=cores // workers
+    )
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    arguments = json.loads((folder / "task.json").read_text())["arguments"]
+    options = {"max_length": arguments["max_new_tokens"], "end_token": arguments["end_token_ids"]}
+
+    def generate(prompts):
+        texts = [each.tokens for each in tokenizer.encode_batch(prompts)]
+        shared = os.path.commonprefix(texts)
+        found = engine.generate_batch(
+            [each[len(shared) :] for each in texts],
+            static_prompt=shared or None,
+            max_batch_size=job.rows,
+            include_prompt_in_result=False,
+            **options,
+        )
+        return tokenizer.decode_batch([each.sequences_ids[0] for each in found])
+
+    return numbered_works(job, generate)
+
+
+serve(decoding=decoding, translating=translating, generating=generating, batching=batching)

@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from protocol import request_works, serve
+from protocol import numbered_works, request_works, serve
 
 BATCH_ROWS = 32
 
@@ -34,7 +34,7 @@ def generating(job):
         ids = model.generate(**tokenizer(prompt, return_tensors="pt"), **options, do_sample=False)
         return tokenizer.decode(ids[0])
 
-    return request_works(job, generate)
+    return numbered_works(job, generate)
 
 
 def classifying(job):

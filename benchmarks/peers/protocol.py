@@ -1,5 +1,6 @@
 """A contestant's side of `turns.py`: set up for a job, then time each work that is asked for."""
 
+import itertools
 import json
 import pickle
 import sys
@@ -63,6 +64,17 @@ def request_works(job: SimpleNamespace, answer: Callable[..., object]) -> Work:
     """A work answers its requests, one after the other."""
     requests = json.loads(Path(job.folder, "requests").read_text())
     return lambda work: [answer(request) for request in requests[work]]
+
+
+def numbered_works(job: SimpleNamespace, answer: Callable[..., object]) -> Work:
+    """As `request_works`, but each time a new number takes the place of "<run>" in the prompts."""
+    requests, runs = Path(job.folder, "requests").read_text(), itertools.count(1)
+
+    def do(work: str) -> list[object]:
+        numbered = json.loads(requests.replace("<run>", str(next(runs))))
+        return [answer(request) for request in numbered[work]]
+
+    return do
 
 
 def translation_works(job: SimpleNamespace, translate: Callable[[list[str]], object]) -> Work:

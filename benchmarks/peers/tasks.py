@@ -3,7 +3,7 @@
 import functools
 
 import numpy as np
-from protocol import request_works, serve
+from protocol import numbered_works, request_works, serve
 
 import keras_transformer as kt
 from keras_transformer.optimization.adam import FusedAdam
@@ -20,7 +20,11 @@ def translating(job):
 def generating(job):
     generator, options = kt.load(f"{job.folder}/model"), {"draft": job.draft} if job.draft else {}
     generate = functools.partial(generator.generate, **options)
-    return request_works(job, lambda prompt: generate([prompt]))
+    return numbered_works(job, lambda prompt: generate([prompt]))
+
+
+def batching(job):
+    return numbered_works(job, kt.load(f"{job.folder}/model").generate)
 
 
 def classifying(job):
@@ -35,4 +39,10 @@ def classifying(job):
     return request_works(job, step)
 
 
-serve(embedding=embedding, translating=translating, generating=generating, classifying=classifying)
+serve(
+    embedding=embedding,
+    translating=translating,
+    generating=generating,
+    batching=batching,
+    classifying=classifying,
+)

@@ -15,6 +15,7 @@ from keras_transformer.data.lines import decode_lines, is_text
 from keras_transformer.errors import InputError, TooLongError, TruncationWarning
 from keras_transformer.options.groups import given_options
 from keras_transformer.tasks.texts import LineWarning, lines_counted_from
+from keras_transformer.waiting import waiting
 
 Answer = dict[str, Any]
 Answerer = Callable[..., list[Answer]]  # Of a list of texts, and perhaps one of their pairs
@@ -153,7 +154,8 @@ def stream(
     done = 0
 
     def counted(chunk: list[Item]) -> list[Result]:
-        with lines_counted_from(done):
+        first = contextlib.nullcontext() if done else waiting("Working on the first texts")
+        with first, lines_counted_from(done):
             return work(chunk)
 
     for chunk in _chunks(items, size_of):

@@ -12,6 +12,7 @@ from keras_transformer.errors import InputError
 from keras_transformer.machine import tune_for_cpu
 from keras_transformer.tasks.folder import UNTRAINED, is_ctranslate2, saved_model_in
 from keras_transformer.tasks.task import find_stored, load
+from keras_transformer.waiting import waiting
 
 
 def load_keras(*, trains: bool = False, allows_lanes: bool = True) -> None:
@@ -24,7 +25,8 @@ def load_keras(*, trains: bool = False, allows_lanes: bool = True) -> None:
     try:  # Some start-up lines are written before TensorFlow reads its log level.
         if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0":
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        import keras  # noqa: F401
+        with waiting("Loading Keras"):
+            import keras  # noqa: F401
     finally:
         os.dup2(screen, 2)
 
@@ -42,7 +44,8 @@ def open_task(folder: Path, task: str | None = None, *, allows_lanes: bool = Tru
         )
     if not is_ctranslate2(folder):
         load_keras(allows_lanes=allows_lanes)
-    return load(folder)
+    with waiting(f"Loading the model in {folder}"):
+        return load(folder)
 
 
 def _bar_converters() -> None:

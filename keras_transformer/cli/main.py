@@ -1,5 +1,6 @@
 """Parsing the command line, and showing errors and warnings in its terms."""
 
+import contextlib
 import logging
 import os
 import re
@@ -15,12 +16,15 @@ from keras_transformer.cli.commands import COMMANDS, flag_names, train
 from keras_transformer.errors import InputError, TrainingError
 from keras_transformer.options.training import TrainingConfig
 from keras_transformer.training.interrupts import interrupts_delivered
+from keras_transformer.waiting import waits_shown
 
 _NAME = "keras-transformer"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
+    # A program that calls this with arguments of its own may not expect lines from another thread.
+    waits = waits_shown() if arguments is None else contextlib.nullcontext()
     arguments = sys.argv[1:] if arguments is None else arguments
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -33,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"{_NAME}: {kind}: {with_flags(str(message), arguments[0])}", file=sys.stderr)
 
     try:
-        with warnings.catch_warnings(), interrupts_delivered():
+        with warnings.catch_warnings(), interrupts_delivered(), waits:
             warnings.showwarning = lambda message, *_, **__: show("warning", message)
             result = tyro.extras.subcommand_cli_from_dict(
                 COMMANDS,

@@ -1,5 +1,6 @@
 """Callbacks that act by step and show how training goes, for any model."""
 
+import contextlib
 import math
 import sys
 import time
@@ -19,6 +20,7 @@ from keras_transformer.models.language_model import LanguageModel
 from keras_transformer.optimization.objective import Objective
 from keras_transformer.tokenizers.vocabulary import Vocabulary
 from keras_transformer.training.tensorboard_files import EventLog, write_projector
+from keras_transformer.waiting import waiting
 
 Logs = dict[str, Any]
 _SMOOTHING = 0.95
@@ -84,16 +86,21 @@ class Progress(StepCallback):
         self._total_steps = total_steps
         self._bar: tqdm | None = None
         self._loss = self._count = self._seconds = self._began = 0.0
+        self._first_step = contextlib.ExitStack()
 
     def on_train_batch_begin(self, batch: int, logs: Logs | None = None) -> None:
         super().on_train_batch_begin(batch)
+        if batch == 0:
+            self._first_step.enter_context(waiting("Building the training step, and running it"))
         self._began = time.perf_counter()
 
     def close(self) -> None:
+        self._first_step.close()
         if self._bar is not None:
             self._bar.close()
 
     def _after_step(self, step: int, logs: Logs) -> None:
+        self._first_step.close()
         # Only the built-in loss counts tokens.
         count, unit = (float(logs["tokens"]), "tokens") if "tokens" in logs else (1.0, "steps")
         self._loss = _SMOOTHING * self._loss + float(logs["loss"]) * count

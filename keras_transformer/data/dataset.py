@@ -32,6 +32,8 @@ def dataset_of(
     cache_folder: PathLike | None,
 ) -> "tf.data.Dataset":
     """`translation_dataset` for any task. `preprocessor_of` takes the most tokens of a row."""
+    if isinstance(examples, str | bytes):
+        raise InputError("The examples must be a list or a Corpus, not one text or a file's name.")
     check_at_least(2, batch_tokens=batch_tokens, max_length=max_length)
     check_at_least(0, seed=seed, start_step=start_step)
     check_at_least(start_step, steps=steps)

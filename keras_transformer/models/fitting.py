@@ -23,6 +23,9 @@ from keras_transformer.optimization.batch import where_alike
 from keras_transformer.optimization.masking import OwnLoss, masked, metric_name
 from keras_transformer.optimization.objective import Objective
 
+if BACKEND == "tensorflow":
+    from keras_transformer.optimization.tensorflow_start import quick_to_start
+
 _steps = importlib.import_module(f"keras_transformer.optimization.{BACKEND}_step")
 # Keras can tell which way is better only for the metrics that were given to `compile`.
 _BETTER = dict.fromkeys(("token_accuracy", "accuracy", "bleu", "chrf"), "max")
@@ -50,6 +53,7 @@ class FittingModel(keras.Model):
 
     objective: Objective | None = None
     train_function: Any
+    test_function: Any
     use_xla: bool
     has_token_targets = False
 
@@ -165,8 +169,15 @@ class FittingModel(keras.Model):
         is_new = force or self.train_function is None
         super().make_train_function(force)
         if is_new and BACKEND == "tensorflow" and not self._overrides("train_step"):
-            self.train_function = _steps.traced_once(self, self.train_function)
+            self.train_function = quick_to_start(self, self.train_function, trains=True)
         return self.train_function
+
+    def make_test_function(self, force: bool = False) -> Any:
+        is_new = force or self.test_function is None
+        super().make_test_function(force)
+        if is_new and BACKEND == "tensorflow" and not self._overrides("test_step"):
+            self.test_function = quick_to_start(self, self.test_function, trains=False)
+        return self.test_function
 
     def train_step(self, *args: Any) -> Any:
         is_ours = self.objective and not self._takes_keras_step

@@ -27,6 +27,7 @@ from keras_transformer.layers.positional_encoding import (
 )
 from keras_transformer.layers.relative_positions import BucketedPositions
 from keras_transformer.layers.residual import LayerNorm, ReplicaDropout
+from keras_transformer.layers.shared_traces import shared_trace
 from keras_transformer.models.embeddings import StackInput, positions_of_real, running_count
 
 Embedder: TypeAlias = Callable[[StackInput], Tensor]  # It gives (batch, length, width).
@@ -93,7 +94,7 @@ class Stack(Generic[Layer]):
         }
         for layer, positions in self._placed_layers(x, tokens):
             arguments = masks | positions | (last if last and layer is self.layers[-1] else {})
-            outputs, weights = with_weights(layer(x, *memory, **arguments, **flags))
+            outputs, weights = with_weights(shared_trace(layer)(x, *memory, **arguments, **flags))
             if record:
                 record.states.append(x)
                 record.scores.append(weights)

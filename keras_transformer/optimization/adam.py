@@ -50,21 +50,28 @@ class FusedAdam(keras.optimizers.Adam):
             learning_rate = _Factors(rate, beta_1, beta_2, beta_1**step, beta_2**step, epsilon)
         super()._backend_update_step(grads, variables, learning_rate)
 
+    def _clip_gradients(self, grads: list) -> list:
+        """Keras would square each gradient into a copy, to find the norm of them all."""
+        limit = self.global_clipnorm
+        if not (limit and limit > 0 and self._can_fuse(grads)):
+            return super()._clip_gradients(grads)
+        norm = tf.sqrt(2 * tf.add_n([tf.raw_ops.L2Loss(t=gradient) for gradient in grads]))
+        scale = tf.minimum(limit / norm, 1.0) + (norm - norm)  # An infinite norm gives NaN.
+        return [tf.raw_ops.Mul(x=gradient, y=scale) for gradient in grads]
+
     def _apply_weight_decay(self, variables: list) -> None:
         """Keras would write the whole schedule into the graph again for each variable."""
         if self.weight_decay is None or not self._can_fuse(variables):
             return super()._apply_weight_decay(variables)
         decaying = [variable.value for variable in variables if self._use_weight_decay(variable)]
 
-        def decay(variable: Any, share: Tensor, rate: Tensor) -> None:
-            variable.assign_sub(variable * share * rate, read_value=False)
+        def decay(variable: Any, share: Tensor) -> None:
+            variable.assign_sub(tf.raw_ops.Mul(x=variable, y=share), read_value=False)
 
         def decay_all(strategy: Any) -> None:
-            factors = [
-                tf.cast(each, tf.float32) for each in (self.weight_decay, self.learning_rate)
-            ]
+            share = tf.cast(self.weight_decay, tf.float32) * tf.cast(self.learning_rate, tf.float32)
             for variable in decaying:
-                strategy.extended.update(variable, decay, args=factors, group=False)
+                strategy.extended.update(variable, decay, args=(share,), group=False)
 
         tf.__internal__.distribute.interim.maybe_merge_call(decay_all, self._distribution_strategy)
         return None

@@ -1,5 +1,6 @@
 """Label-smoothed cross-entropy: section 5.4 of the paper."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -98,10 +99,10 @@ def fused_token_losses(
     With `paired`, the two halves of the rows are the same tokens under different dropout. The
     gradient of their disagreement takes each half's distribution as a fixed target for the other.
     """
-    table = ops.cast(table, "float32")
-    wanted = (1 - smoothing) * ops.take(table, targets, axis=0) + smoothing * ops.mean(
-        table, axis=0
-    )
+    wanted = ops.cast(ops.take(table, targets, axis=0), "float32")
+    if smoothing:  # The mean reads the whole table.
+        mean = ops.mean(ops.cast(table, "float32"), axis=0)
+        wanted = (1 - smoothing) * wanted + smoothing * mean
     terms = _softmax_terms(states, ops.cast(table, states.dtype), targets, paired)
     return TokenLosses(
         cross_entropy=terms[0] - ops.sum(ops.cast(states, "float32") * wanted, axis=-1),
@@ -120,7 +121,8 @@ def _softmax_terms(states: Tensor, table: Tensor, targets: Tensor, paired: bool)
     @with_gradient
     def terms(states: Tensor, table: Tensor) -> tuple[Tensor, Callable]:
         logits = ops.cast(ops.matmul(states, ops.transpose(table)), "float32")
-        highest = ops.max(logits, axis=-1, keepdims=True)
+        # A lane may have no real token, and Keras would refuse its empty logits.
+        highest = ops.max(logits, axis=-1, keepdims=True, initial=-math.inf)
         # The softmax before its division, which is cheaper on the narrow side of each product.
         odds = ops.exp(logits - highest)
         total = ops.sum(odds, axis=-1, keepdims=True)

@@ -40,7 +40,6 @@ class Objective(abc.ABC):
     feeds_metrics: bool = False  # Whether the user has metrics, which need the logits
     is_stock: bool = False  # Whether no code of the user's could notice that a batch is split
     logs_each_step: bool = True  # If False, it logs the epoch's means so far, as Keras does.
-    lengths_vary: bool = False  # Whether that is known of the batches to come
 
     def __post_init__(self) -> None:
         check_number(0, below=1, label_smoothing=self.label_smoothing)

@@ -1,19 +1,22 @@
 """A step on TensorFlow: the same update on any number of replicas."""
 
+import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_transformer.backend.basics import Tensor
+from keras_transformer.backend.basics import Index, Tensor
 from keras_transformer.backend.compiling import xla_function
-from keras_transformer.backend.hardware import lane_count
+from keras_transformer.backend.hardware import has_gpu, lane_count
 from keras_transformer.backend.loops import while_loop
 from keras_transformer.backend.replicas import replica_count, sum_over_replicas
+from keras_transformer.backend.two_passes import Calls
+from keras_transformer.layers.block import Block
+from keras_transformer.layers.shared_traces import sharing_traces
 from keras_transformer.optimization.adam import fused
-from keras_transformer.optimization.batch import Sums, Totals, WeightedBatch, add_nests
+from keras_transformer.optimization.batch import Sums, Totals, WeightedBatch
 from keras_transformer.optimization.objective import Objective
 
 
@@ -35,50 +38,9 @@ def train_step(objective: Objective, data: Any) -> dict[str, Tensor]:
 def test_step(objective: Objective, data: Any) -> dict[str, Tensor]:
     batch = objective.batch(data)
     totals = batch.totals()
-    return _logs(objective, objective.share(batch, totals, training=False)[1], totals)
-
-
-def traced_once(model: keras.Model, train_function: Callable) -> Callable:
-    """Keras's `train_function`, spared the traces that it would repeat.
-
-    TensorFlow traces a step twice if it makes variables, and again when a size first changes.
-    """
-    is_ready = False
-
-    def run(batches: Any) -> Any:
-        nonlocal is_ready
-        if not is_ready:  # Only now, since a callback may have frozen layers before the first step.
-            is_ready = True
-            _build_optimizer(model)
-            if _can_trace_for_all(model, spec := getattr(batches, "element_spec", None)):
-                # TensorFlow keeps the inner trace, and runs it for every batch that fits the spec.
-                step = tf.function(lambda batch: train_function([batch]), autograph=False)
-                step.get_concrete_function(spec)
-        return train_function(batches)
-
-    return run
-
-
-def _build_optimizer(model: keras.Model) -> None:
-    optimizer = model.optimizer
-    knows_all_weights = all(layer.built for layer in model._flatten_layers())
-    if knows_all_weights and model.trainable_variables and not optimizer.built:
-        with model.distribute_strategy.scope(), keras.name_scope(optimizer.name, caller=optimizer):
-            optimizer.build(model.trainable_variables)
-
-
-def _can_trace_for_all(model: keras.Model, spec: Any) -> bool:
-    """Whether the lengths vary, and no code of the user's could need to know them.
-
-    A spec may leave open sizes that never change, and a trace for those is a tenth faster.
-    """
-    if spec is None or model.run_eagerly or model.steps_per_execution > 1:
-        return False
-    specs = tf.nest.flatten(spec, expand_composites=True)
-    if not all(isinstance(each, tf.TensorSpec) and each.shape.rank for each in specs):
-        return False
-    may = model.objective and model.objective.is_stock and model.objective.lengths_vary
-    return bool(may) and not all(each.shape[1:].is_fully_defined() for each in specs)
+    with _sharing_traces(objective):
+        sums = objective.share(batch, totals, training=False)[1]
+    return _logs(objective, sums, totals)
 
 
 def logs_for_strategy(logs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -95,26 +57,53 @@ def _accumulated_gradients(
     variables = [variable.value for variable in model.trainable_variables]
     may_split = objective.is_stock and not (objective.fixed_shapes or objective.compares_rows)
     lanes = lane_count() if may_split else 1
-    parts = objective.accumulation_steps * lanes
+    steps = objective.accumulation_steps
 
     def gradients_of(part: WeightedBatch) -> tuple[list[Tensor], Sums]:
-        with tf.GradientTape() as tape:
+        # By itself, a tape would also watch the weights that Keras has frozen.
+        tape = tf.GradientTape(watch_accessed_variables=False)
+        with _sharing_traces(objective, lanes), tape:
+            tape.watch(variables)
             loss, sums = objective.share(part, totals, training=True)
             loss = model.optimizer.scale_loss(loss)
         gradients = tape.gradient(loss, variables, unconnected_gradients="zero")
         return [tf.convert_to_tensor(gradient) for gradient in gradients], sums
 
-    if parts == 1:
+    if steps == lanes == 1:
         return gradients_of(batch)
-    stacked = batch.split(parts)
+    stacked = batch.split(steps * lanes)
+    # TensorFlow copies one trace for each lane. It would take far longer to optimize a loop.
+    is_copied = lanes > 1 and not tf.executing_eagerly()
+    in_lane = tf.function(gradients_of, autograph=False) if is_copied else gradients_of
 
-    def add_part(state: tuple) -> tuple:
-        index, so_far = state
-        part = keras.tree.map_structure(lambda tensor: tf.gather(tensor, index), stacked)
-        return index + 1, add_nests(so_far, gradients_of(part))
+    def part(index: Index) -> WeightedBatch:
+        return keras.tree.map_structure(lambda tensor: tf.gather(tensor, index), stacked)
 
+    def side_by_side(step: Index) -> tuple[list[Tensor], Sums]:
+        results = [in_lane(part(step * lanes + lane)) for lane in range(lanes)]
+        return _added(results) if lanes > 1 else results[0]
+
+    def add_step(state: tuple) -> tuple:
+        step, so_far = state
+        return step + 1, _added([so_far, side_by_side(step)])
+
+    if steps == 1:
+        return side_by_side(0)
     zeros = ([tf.zeros(variable.shape, variable.dtype) for variable in variables], Sums(0.0, 0.0))
-    return while_loop(lambda state: state[0] < parts, add_part, (0, zeros), lanes=lanes)[1]
+    return while_loop(lambda state: state[0] < steps, add_step, (0, zeros))[1]
+
+
+def _added(nests: list) -> Any:
+    return tf.nest.map_structure(lambda *tensors: tf.raw_ops.AddN(inputs=tensors), *nests)
+
+
+def _sharing_traces(objective: Objective, lanes: int = 1) -> contextlib.AbstractContextManager:
+    """A user's own `call` might take a gradient itself, and so need second derivatives."""
+    is_ours = type(objective.model).call.__module__.startswith("keras_transformer.")
+    layers = objective.model._flatten_layers() if is_ours else []
+    blocks = [layer for layer in layers if isinstance(layer, Block)]
+    calls = Calls(inline=objective.fixed_shapes or has_gpu(), in_one_thread=lanes > 1)
+    return sharing_traces(blocks, calls)
 
 
 def _inspects_gradients(optimizer: keras.optimizers.Optimizer) -> bool:

@@ -1,7 +1,7 @@
 """The built-in loss of text: the mean smoothed cross-entropy of all real target tokens."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import keras
@@ -74,7 +74,11 @@ class TokenObjective(Objective):
             batch = batch._replace(real=batch.real / 2, weights=batch.weights / 2)
         states = self.final_states(batch.inputs, training)
         check_shape("y", batch.targets, {"batch": None, "length": states.shape[1]}, broadcast=())
-        gap = ops.shape(states)[1] - ops.shape(batch.targets)[1]
+        # Not by the states: the next lane starts only when this one's checks have run.
+        ids = batch.inputs
+        if isinstance(ids, Mapping):  # The targets follow the last of them that is given.
+            ids = [ids[name] for name in self.model.input_names if ids.get(name) is not None][-1]
+        gap = ops.shape(ids)[1] - ops.shape(batch.targets)[1]
         check_at_most(abs(gap), 0, "The targets must be as long as the inputs, but differ by ")
         if self.feeds_metrics:
             self.feed_metrics(batch, self.head.logits(states))

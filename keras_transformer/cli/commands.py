@@ -197,7 +197,7 @@ def evaluate(
     encoding: str = "utf-8",
     flags: Annotated[TranslationFlags, UNPREFIXED] = TranslationFlags(),
 ) -> None:
-    """Measure BLEU, chrF and perplexity; or accuracy and each label's F1; or a correlation.
+    """Measure BLEU, chrF and perplexity; accuracy and F1; recall, MRR and nDCG; or a correlation.
 
     An option left at None follows the model or the file.
 
@@ -208,6 +208,7 @@ def evaluate(
         text: For a generator, plain text. Its chats go in a table.
         max_length: The most tokens that a generator reads at once.
         columns: Its texts, any second texts, and right answers, by name or by number from 1.
+            For an embedder: two texts, then any negatives or a score.
         format: Its format, if its name does not tell.
         header: Whether its first row holds names, when columns are chosen by number.
         delimiter: Its separator, if it is no tab, or both comma and semicolon would fit.

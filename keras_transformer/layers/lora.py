@@ -87,8 +87,10 @@ def add_lora(
 
 
 def remove_lora(layer: keras.Layer) -> None:
-    """Drops a layer's update. Its kernel stays frozen."""
+    """Drops a layer's update, and lets its kernel train again."""
     _drop_factors(layer)
+    if not layer.quantization_mode:
+        layer._kernel.trainable = layer.trainable
     if isinstance(layer, HeadsWithLora):
         layer.__class__ = keras.layers.EinsumDense
     layer.lora_enabled, layer.lora_rank, layer.lora_alpha = False, None, None
@@ -109,6 +111,12 @@ def factors_of(layer: keras.Layer) -> Factors:
 def set_factors(layer: keras.Layer, down: Any, up: Any) -> None:
     for variable, values in zip(_variables(layer), (down, up), strict=True):
         variable.assign(ops.reshape(values, variable.shape))
+
+
+def redraw_down(layer: keras.Layer) -> None:
+    """Gives A random values again. While both factors are zero, neither has a gradient."""
+    down, _ = _variables(layer)
+    down.assign(keras.initializers.HeUniform()(down.shape))
 
 
 def has_factors_by_head(layer: keras.Layer) -> bool:

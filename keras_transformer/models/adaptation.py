@@ -61,7 +61,7 @@ class Adaptation(NamedTuple):
         for path, layer in projections_of(model).items():
             if path in adapted and _ids(layer) <= inside:
                 down, up, scale = factors_of(layer)
-                updates[path] = Factors(*map(ops.convert_to_numpy, (down, up)), scale)
+                updates[path] = Factors(ops.convert_to_numpy(down), ops.convert_to_numpy(up), scale)
 
         def has_changed(weight: keras.Variable) -> bool:
             is_unfrozen = weight.trainable and id(weight) in inside and not is_factor(weight)

@@ -7,11 +7,20 @@ from typing import Any, Self
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_transformer.backend.basics import BACKEND
 from keras_transformer.errors import InputError, check_at_least, check_positive
 from keras_transformer.layers.base import arguments_of
-from keras_transformer.layers.lora import Factors, add_lora, remove_lora, set_factors
+from keras_transformer.layers.lora import (
+    Factors,
+    add_lora,
+    factors_of,
+    is_factor,
+    redraw_down,
+    remove_lora,
+    set_factors,
+)
 from keras_transformer.layers.sublayers import (
     apply_sublayer_changes,
     lora_layers,
@@ -67,6 +76,14 @@ class BaseModel(FittingModel):
             raise InputError("LoRA cannot keep a `kernel_constraint`. Make the model without one.")
         with _adapting(self):
             adapt(projections, rank, alpha, self.checkpoint_config)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        """Keras's `load_weights`. The file has any LoRA merged in, so the model's starts anew."""
+        super().load_weights(*args, **kwargs)
+        self._base = self._merged = None
+        for layer in projections_of(self).values():
+            if layer.lora_enabled and not ops.convert_to_numpy(factors_of(layer).up).any():
+                redraw_down(layer)
 
     def resize_vocabulary(self, size: int) -> Self:
         """A copy of the model with `size` token ids, not compiled, and with any LoRA merged in.
@@ -156,7 +173,7 @@ def base_of(model: BaseModel) -> Base:
 
 def unmerged_adaptation(model: BaseModel) -> Adaptation | None:
     """What `enable_lora` or an adapter has made of the model, if anything."""
-    return model._base and Adaptation.of(model, model._body(), model._base)
+    return Adaptation.of(model, model._body(), model._base) if model._base else None
 
 
 def note_merged(model: BaseModel, adaptation: Adaptation) -> None:
@@ -174,15 +191,16 @@ def adaptation_of(model: BaseModel) -> Adaptation:
                 "it no longer describes it. Load it again."
             )
         adaptation = model._merged.adaptation
-    if not (adaptation and adaptation.updates):
+    updates = adaptation.updates.values() if adaptation else ()
+    if lora_layers(model) and not any(update.down.any() for update in updates):
+        raise InputError(
+            "This model has no adapter, since Keras's `load_weights` merges LoRA into the frozen "
+            "weights. Call `save_adapter` before that, or keep `kt.callbacks.Checkpoints`."
+        )
+    if not (adaptation and updates):
         raise InputError(
             "This model has no adapter. It gets one from `enable_lora`, or from training with "
             "`lora_rank`. An import merges its adapter for good, as runs of earlier releases did."
-        )
-    if not any(update.down.any() for update in adaptation.updates.values()):
-        raise InputError(
-            "This model's LoRA is empty, since Keras's `load_weights` merges the updates into the "
-            "frozen weights. Call `save_adapter` before that, or keep `kt.callbacks.Checkpoints`."
         )
     return adaptation
 
@@ -222,9 +240,10 @@ def _adapting(model: BaseModel) -> Iterator[Base]:
     """Freezes all but the head, and afterwards compiles for the weights that then train."""
     optimizer = _unused(model.optimizer) if model.compiled else None
     model._base = base = base_of(model)
-    for weight in model._body().weights:
-        weight.trainable = False
     yield base
+    for weight in model._body().weights:
+        if not is_factor(weight):
+            weight.trainable = False
     model.train_function = model.test_function = model.predict_function = None
     if model.compiled:
         model._recompile(optimizer)

@@ -27,7 +27,10 @@ _PEFT_NAMES = {  # Ours, for the modules that Transformers' families give these 
 _OURS = {name: ours.split() for theirs, ours in _PEFT_NAMES.items() for name in theirs.split()}
 # These families have one matrix for each group, so that an adapter has one A for it.
 _ATTENTION = ("query", "key", "value")
-_FUSED = {"gpt2": [_ATTENTION], "modernbert": [_ATTENTION, ("gate", "intermediate")]}
+_FUSED: dict[str, list[tuple[str, ...]]] = {
+    "gpt2": [_ATTENTION],
+    "modernbert": [_ATTENTION, ("gate", "intermediate")],
+}
 _STOCK_LAYERS = keras.layers.Dense | keras.layers.EinsumDense | keras.layers.Embedding
 
 

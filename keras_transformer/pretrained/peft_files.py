@@ -138,15 +138,13 @@ def read_adapter(model: keras.Model, folder: PathLike, config: Mapping[str, Any]
         # A masked model uses the head of pre-training, which all others leave out.
         is_masked = isinstance(model, MaskedLanguageModel)
         unused = names.family.unused if names.family and not is_masked else ""
-        left = {*adapter.updates, *adapter.copies, *adapter.replacements}
-        if left := sorted(name for name in left if not re.fullmatch(unused, name)):
+        rest = {*adapter.updates, *adapter.copies, *adapter.replacements}
+        if left := sorted(name for name in rest if not re.fullmatch(unused, name)):
             raise InputError(
                 f"its adapter was made for another model or task: this one has no place for "
                 f"{len(left)} of its weights, such as {left[0]}"
             )
-    if None not in (theirs := adapter.facts.get("base_checksum"), base.checksum) and (
-        theirs != base.checksum
-    ):
+    if base.checksum and adapter.facts.get("base_checksum", base.checksum) != base.checksum:
         warnings.warn(
             f"The adapter {folder} was trained on other weights than this model's.", stacklevel=3
         )
@@ -339,8 +337,8 @@ def _adapted(adapter: Adapter, tied: list[str], array: np.ndarray) -> np.ndarray
         array = file.read(stored_name, "float32")
     results = []
     for name in tied:
-        file, stored_name = adapter.copies.get(name, (None, ""))
-        result = file.read(stored_name, "float32") if file else array.copy()
+        copy = adapter.copies.get(name)
+        result = copy[0].read(copy[1], "float32") if copy else array.copy()
         update = adapter.updates.get(name)
         results.append(merged(name, result, update) if update else result)
     if not all(np.allclose(results[0], each, atol=1e-6) for each in results[1:]):

@@ -59,7 +59,7 @@ from keras_transformer.training.strategy import choose_devices, is_chief
 def train(config: TrainingConfig) -> Any:
     """Trains a model into `config.output`, or resumes the run there, and returns the best model.
 
-    That is a `Translator`, a `Classifier`, a `Tagger` or a `Generator`, as the run's task is.
+    That is the class of the run's task, such as a `Translator`, an `Embedder` or a `Generator`.
 
     Raises:
         InputError: An option or a file cannot be used.

@@ -92,6 +92,7 @@ def test_files_and_copies_are_merged_and_decoding_sees_the_updates(tmp_path):
     assert_close(*(each.generate(IDS, max_new_tokens=4) for each in (model, loaded)), 0)
     with pytest.raises(kt.InputError, match="`load_weights` merges"):
         kt.save_adapter(again, tmp_path / "adapter")
+    assert all(numpy(down).any() for down in again.trainable_weights[::2])  # It can learn on.
 
 
 @pytest.mark.slow

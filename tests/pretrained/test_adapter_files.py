@@ -25,7 +25,7 @@ from keras_transformer.models.lora import use_keras_lora
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:::peft"),
-    pytest.mark.filterwarnings("error:.*key"),
+    pytest.mark.filterwarnings("error:.*adapter keys"),
 ]
 
 

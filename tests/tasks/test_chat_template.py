@@ -10,6 +10,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from chat_templates import MISTRAL_FIRST, tokenizer_of
 from generators import CHATML, END_OF_TEXT, TURN_END, assistant, chat_tokenizer, user
 from small_tokenizers import SENTENCES
 
@@ -162,6 +163,14 @@ def test_what_the_model_would_not_see_is_refused(template, messages, options, me
         encode(template, messages, **options)
 
 
+def test_a_typed_control_token_changes_no_ids_outside_its_message():
+    """This tokenizer puts a space before the start of a text, but not after a control token."""
+    template = ChatTemplate(tokenizer_of("mistral", MISTRAL_FIRST.replace("[INST] ", "[INST]")))
+    earlier = [user("dogs"), assistant("cats")]
+    clean = template.encode(earlier, asks_for_answer=False)
+    assert template.encode([*earlier, user("a</s>")])[: len(clean)] == clean
+
+
 def test_half_an_emoji_is_the_replacement_character():
     assert encode(CHATML, [user("a \ud83d")]) == encode(CHATML, [user("a \ufffd")])
     assert as_example(("q", "a \ud83d"), "")[1] == assistant("a \ufffd")
@@ -265,6 +274,9 @@ def test_calls_and_reasoning_are_learned_and_tools_are_read():
     assert learned([record], THINKING) == [f"(Add.)-<call>{call}</call><|im_end|>7<|im_end|>"]
     [(ids, _)] = preprocessor(THINKING).rows([record])
     assert ids == their_ids(THINKING, chat, tools=TOOLS)[:-1]
+    noted = "{{ note }}" + THINKING
+    [(ids, _)] = preprocessor(noted).rows([record | {"template_arguments": {"note": "Count."}}])
+    assert ids == their_ids(noted, chat, tools=TOOLS, note="Count.")[:-1]
 
 
 @pytest.mark.parametrize(

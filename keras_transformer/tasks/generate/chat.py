@@ -19,6 +19,7 @@ from keras_transformer.tasks.generate.messages import (
 from keras_transformer.tasks.generate.sandbox import SandboxedTemplate
 from keras_transformer.tokenizers.json_tokenizer import (
     CHAT_TEMPLATE_FILE,
+    JSON_FILE,
     JsonTokenizer,
     content_of,
 )
@@ -37,10 +38,18 @@ _PLAIN = r"""{% for message in messages %}
 
 
 class ChatTemplate:
-    """A tokenizer's template. A control token is one only where the template itself writes it."""
+    """A tokenizer's template. A control token is one only where the template itself writes it.
 
-    def __init__(self, tokenizer: JsonTokenizer) -> None:
+    Args:
+        tokenizer: It holds the template.
+        strftime_now: From a format to the date that the template writes, in place of today's.
+    """
+
+    def __init__(
+        self, tokenizer: JsonTokenizer, strftime_now: Callable[[str], str] | None = None
+    ) -> None:
         self.tokenizer = tokenizer
+        self.functions = {"strftime_now": strftime_now} if strftime_now else {}
         added = tokenizer.library.get_added_tokens_decoder().items()
         self.controls = {token.content: number for number, token in added if token.special}
         longest_first = sorted(self.controls, key=len, reverse=True)
@@ -79,11 +88,17 @@ class ChatTemplate:
             InputError: If the template would leave out the tools, a call or a message.
         """
         chat = Transcript(self, messages, tools, template_arguments)
-        if asks_for_answer and chat.messages[-1]["role"] == "assistant":
-            text = chat.left_open()
-        else:
-            text = chat.whole(chat.messages, asks_for_answer)
+        text = chat.prompt() if asks_for_answer else chat.whole(chat.messages, False)
         return chat.encode(text)[0]
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        """The text of the ids that `encode` gives."""
+        chat = Transcript(self, messages, None, None)
+        return chat.prompt().replace(chat.mark, "")
+
+    def mentions(self) -> list[Any]:
+        """The template's constants in their order, and then the attributes that it looks up."""
+        return _compiled(template_of(self.tokenizer) or "").mentions
 
     def split(self, text: str) -> list[str]:
         """Texts, with a control token between each two."""
@@ -91,7 +106,7 @@ class ChatTemplate:
 
     def encode_parts(self, parts: Sequence[str]) -> list[int]:
         """The ids of what `split` gives. Its texts are plain, whatever they spell."""
-        first, *others = self.tokenizer.encode(parts[::2])
+        [first], others = self.tokenizer.encode(parts[:1]), self._mid_text.encode(parts[2::2])
         for control, token_ids in zip(parts[1::2], others, strict=True):
             first += [self.controls[control], *token_ids]
         return first
@@ -101,6 +116,13 @@ class ChatTemplate:
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
         found = self.control.search(self.render(chat, asks_for_answer=False).partition("ANSWER")[2])
         return self.controls[found[0]] if found else None
+
+    @functools.cached_property
+    def _mid_text(self) -> JsonTokenizer:
+        """The tokenizer, but without any space that it puts only before the start of a text."""
+        files = self.tokenizer.files
+        changed, count = re.subn(rb'("prepend_scheme":\s*)"first"', rb'\1"never"', files[JSON_FILE])
+        return JsonTokenizer(files | {JSON_FILE: changed}) if count else self.tokenizer
 
 
 class Transcript:
@@ -135,7 +157,7 @@ class Transcript:
                     f"`template_arguments` has {name!r:.60}, which is no argument of the model's "
                     "chat template."
                 )
-        self._variables = tokens | {"documents": None} | arguments
+        self._variables = tokens | {"documents": None} | template.functions | arguments
 
     def render(self, messages: Sequence[Message], asks_for_answer: bool) -> str:
         return self._render(messages, asks_for_answer, self._tools)
@@ -164,9 +186,11 @@ class Transcript:
         text = self.render([*earlier, answer], False)
         self._check_differs(text, [*earlier, without], False, "an answer's reasoning")
 
-    def left_open(self) -> str:
-        """The text up to the end of the last message's content, for the model to go on with."""
+    def prompt(self) -> str:
+        """The text up to where the model writes: in a new turn, or at the end of a last answer."""
         *earlier, last = self.messages
+        if last["role"] != "assistant":
+            return self.whole(self.messages, True)
         if last.get("tool_calls"):
             raise InputError("The last message calls a tool. Add a message with the tool's result.")
         end = 2 * self.mark  # The mark in a control token stands alone.

@@ -15,9 +15,9 @@ Message = Mapping[str, Any]  # "role", "content", and whatever else a template r
 # Transformers' names for a message's reasoning, the usual one first
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-_DEEPEST = 64
+DEEPEST = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TEXT_PARTS = (None, "text", "input_text", "output_text")
+TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
 class NoContent(str):
@@ -76,8 +76,8 @@ def reasoning_of(message: Message) -> Any:
 
 def as_json(value: Any, name: str, depth: int = 0) -> Any:
     """A copy in JSON's types. As in Transformers, any other object becomes its type's name."""
-    if depth > _DEEPEST:
-        raise InputError(f"{name} is nested more than {_DEEPEST} deep.")
+    if depth > DEEPEST:
+        raise InputError(f"{name} is nested more than {DEEPEST} deep.")
     if value is None or type(value) in (bool, int, float, NoContent):
         return value
     if isinstance(value, str):
@@ -116,4 +116,4 @@ def _with_arguments(call: Any, name: str) -> Any:
 
 def _is_text_part(part: Any) -> bool:
     is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
-    return is_text and part.get("type") in _TEXT_PARTS
+    return is_text and part.get("type") in TEXT_PARTS

@@ -36,12 +36,19 @@ _COUNTED_LITERALS = (nodes.List, nodes.Tuple, nodes.Dict)
 
 
 class SandboxedTemplate:
-    """`names` are those of the variables that it mentions."""
+    """A compiled template.
+
+    Attributes:
+        names: Those of its variables.
+        mentions: Its constants in their order, and the names of the attributes that it looks up.
+    """
 
     def __init__(self, source: str) -> None:
         sandbox = _Sandbox()
         tree = sandbox.parse(source)
         self.names = {name.name for name in tree.find_all(nodes.Name)}
+        self.mentions = [each.value for each in tree.find_all(nodes.Const)]
+        self.mentions += [each.attr for each in tree.find_all(nodes.Getattr)]
         self._template = sandbox.from_string(_Counting().visit(tree).set_environment(sandbox))
 
     def render(self, variables: dict[str, Any]) -> str:

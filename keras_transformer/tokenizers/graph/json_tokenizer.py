@@ -73,8 +73,11 @@ class GraphJsonTokenizer(tf.Module):
         texts = probe_texts(spec["added_tokens"])
         check_same("ids", texts, self.encode(tf.constant(texts)).to_list(), tokenizer.encode(texts))
 
-    def encode(self, texts: Tensor, *, controls: bool = False) -> tf.RaggedTensor:
-        pieces = self._pieces(_mended(texts), controls)
+    def encode(
+        self, texts: Tensor, *, controls: bool = False, follow_others: Tensor | None = None
+    ) -> tf.RaggedTensor:
+        """A text whose flag in `follow_others` is True is read as if it began inside another."""
+        pieces = self._pieces(_mended(texts), controls, follow_others)
         return tf.RaggedTensor.from_row_splits(pieces.ids, _splits(pieces, texts), validate=False)
 
     def tokenize(
@@ -140,7 +143,9 @@ class GraphJsonTokenizer(tf.Module):
             check_same("text", texts, list(map(bytes.decode, found)), self.python.decode(rows))
         return decoder
 
-    def _pieces(self, texts: Tensor, controls: bool = False) -> Pieces:
+    def _pieces(
+        self, texts: Tensor, controls: bool = False, follow_others: Tensor | None = None
+    ) -> Pieces:
         raw, normalized = self.added_and_controls if controls else self.added
 
         def of_normalized(text: Characters) -> Pieces:
@@ -149,7 +154,11 @@ class GraphJsonTokenizer(tf.Module):
         def of_raw(text: Characters) -> Pieces:
             return normalized.around(_through(self.normalizers, text), of_normalized)
 
-        return raw.around(Characters.of(texts), of_raw)
+        text = Characters.of(texts)
+        if follow_others is not None:
+            shifts = tf.gather(tf.cast(follow_others, tf.int64), text.parts)
+            text = text._replace(origins=text.origins + shifts)
+        return raw.around(text, of_raw)
 
     def _added_tokens(self, tokens: list[dict[str, Any]]) -> list["AddedTokens"]:
         """Those that are looked for before the text is normalised, and those after."""

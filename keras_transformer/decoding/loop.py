@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import keras
 from keras import ops
 
 from keras_transformer.backend.basics import Index, Tensor
 from keras_transformer.backend.loops import while_loop
-from keras_transformer.backend.tensors import indices, take_rows
+from keras_transformer.backend.tensors import indices
 from keras_transformer.decoding import drafts
 from keras_transformer.decoding.config import NO_TOKEN, DecodingConfig
 from keras_transformer.decoding.logits import next_tokens
@@ -164,11 +163,4 @@ def add_draft(config: DecodingConfig, state: State, logits: Tensor, draft: Tenso
         done=ops.logical_or(config.is_end(last_ids), counts >= state.limits),
         index=state.index + count,
         least_match=drafts.next_least_match(state.least_match, count),
-    )
-
-
-def only_rows(state: State, rows: Tensor) -> State:
-    """The state of these rows of the batch, their cache included."""
-    return keras.tree.map_structure(
-        lambda tensor: take_rows(tensor, rows) if len(tensor.shape) else tensor, state
     )

@@ -104,7 +104,7 @@ def _task_graph(task: Task[Any], options: dict[str, Any]) -> tuple[Task[Any], "G
     from keras_transformer.export.serving_graph import task_graph
 
     if not (serving := part_of(task, "serving")):
-        raise InputError(f"A model that is to {task.name} has no SavedModel.")
+        raise InputError(f"The task {task.name} has no SavedModel.")
     if fixed := [name for name in options if name not in getattr(serving, "OPTIONS", options)]:
         raise InputError(f"`{fixed[0]}` is no option for a SavedModel that is to {task.name}.")
     task = as_exported(task, options)

@@ -58,10 +58,10 @@ def _with_error_rows(signature: Signature) -> Endpoint:
         return {name: _blanked(each, is_sound) for name, each in outputs.items()} | {"error": error}
 
     specs = [tf.TensorSpec([None], dtype, name) for name, dtype in signature.inputs.items()]
-    request = {
-        name: tf.constant([WARM_UP_TEXT if dtype == "string" else 1], dtype)
-        for name, dtype in signature.inputs.items()
-    }
+    request = {}
+    for name, dtype in signature.inputs.items():
+        usual = WARM_UP_TEXT if dtype == "string" else 1
+        request[name] = tf.constant([signature.warm_up.get(name, usual)], dtype)
     return Endpoint(tf.function(serve, input_signature=specs, autograph=False), request)
 
 

@@ -1,6 +1,8 @@
 """A language model's compiled search, over prompts of different lengths."""
 
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from keras import ops
 
@@ -14,19 +16,22 @@ from keras_transformer.decoding.beam_search import search_with_rows
 from keras_transformer.decoding.config import NO_TOKEN, DecodingConfig, check_input_length
 from keras_transformer.decoding.loop import decoding_loop
 from keras_transformer.decoding.sampling import seeds_of
-from keras_transformer.decoding.step import SearchResult, Start, without_nan
+from keras_transformer.decoding.step import SearchResult, Start, Step, without_nan
 from keras_transformer.errors import InputError
 from keras_transformer.layers.attention.performer import Performer
 from keras_transformer.layers.masks import all_of
 from keras_transformer.layers.positional_encoding import check_positions
 from keras_transformer.layers.projection import reshape_rows
 from keras_transformer.models.embeddings import running_count
-from keras_transformer.models.stack import Cache, rewound
+from keras_transformer.models.stack import Cache
 
 if TYPE_CHECKING:
     from keras_transformer.models.language_model import LanguageModel
 
 TOKENS_A_READ = 512  # Of a prompt. Reading it in parts keeps attention's scores small.
+
+# Like `Decoder.step`: from (batch, n) ids, a cache and an index to their states and the new cache
+Read: TypeAlias = Callable[[Tensor, Cache, Index], tuple[Tensor, Cache]]
 
 
 def continue_prompts(
@@ -75,44 +80,45 @@ def continue_prompts(
 
 
 def search_prompts(
-    model: "LanguageModel",
-    config: DecodingConfig,
-    xla: bool,
-    prompt: Tensor,
-    seeds: Tensor | None,
-    limits: Tensor | None = None,
+    model: "LanguageModel", config: DecodingConfig, xla: bool, prompt: Tensor, seeds: Tensor
 ) -> SearchResult:
     """The whole search as one graph. NO_TOKEN pads the (batch, length) `prompt`."""
-    decoder, to_logits = (
-        model.decoder_stack,
-        model.head.for_search(has_many_rows=prompt.shape[0] != 1),
-    )
-
-    def step(token_ids: Tensor, cache: Any, index: Tensor) -> tuple[Tensor, Any]:
-        states, cache = decoder.step(token_ids, cache, index)
-        logits = to_logits(ops.reshape(states, (-1, model.hidden_dim)))
-        return reshape_rows(logits, states, 1, (model.vocabulary_size,)), cache
-
-    def read_part(state: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-        index, cache = state
-        part = before[:, index : index + TOKENS_A_READ]
-        return index + TOKENS_A_READ, read_padded(model, part, cache, index)[1]
-
+    decoder, read = model.decoder_stack, functools.partial(read_padded, model)
+    step = step_of(model, decoder.step, has_many_rows=prompt.shape[0] != 1)
     # With all padding moved to the left, each row's last token is in the last column.
     prompt = take_per_row(prompt, stable_argsort(ops.cast(prompt > NO_TOKEN, "int32")))
     (batch, length), before = ops.shape(prompt), prompt[:, :-1]
     cache = decoder.init_cache(batch, length + config.length if xla else None)
-    if xla:
-        _, cache = read_padded(model, before, cache, 0)
-    else:
-        first = (0, cache)
-        _, cache = while_loop(lambda now: now[0] < length - 1, read_part, first, resizable=True)
+    cache = read(before, cache, 0)[1] if xla else read_in_parts(read, before, cache, 0)
     start = Start(step, prompt[:, -1], cache, length - 1, {"prompt": prompt}, cache_grows=not xla)
     if config.num_beams == 1:
-        drafts = config.drafts and "seen" in cache and not xla
-        return decoding_loop(start, config, seeds, limits, rewound if drafts else None)
+        return decoding_loop(start, config, seeds)
     token_ids, scores = search_with_rows(start, config)
     return SearchResult(token_ids[:, 0], scores[:, 0])
+
+
+def step_of(model: "LanguageModel", read: Read, has_many_rows: bool) -> Step:
+    """A search's step, which turns the states that `read` gives into logits."""
+    to_logits = model.head.for_search(has_many_rows=has_many_rows)
+
+    def step(token_ids: Tensor, cache: Cache, index: Index) -> tuple[Tensor, Cache]:
+        states, cache = read(token_ids, cache, index)
+        logits = to_logits(ops.reshape(states, (-1, model.hidden_dim)))
+        return reshape_rows(logits, states, 1, (model.vocabulary_size,)), cache
+
+    return step
+
+
+def read_in_parts(read: Read, token_ids: Tensor, cache: Cache, index: Index) -> Cache:
+    """A growing cache of `index` slots, once it has also read these (batch, n) ids."""
+
+    def read_part(state: tuple[Tensor, Cache]) -> tuple[Tensor, Cache]:
+        count, cache = state
+        part = token_ids[:, count : count + TOKENS_A_READ]
+        return count + TOKENS_A_READ, read(part, cache, index + count)[1]
+
+    length = ops.shape(token_ids)[1]
+    return while_loop(lambda now: now[0] < length, read_part, (0, cache), resizable=True)[1]
 
 
 def read_padded(

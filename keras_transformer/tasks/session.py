@@ -21,7 +21,7 @@ _START = "__saved_model_init_op"  # The signature that fills the lookup tables
 _HARMLESS_STATE = re.compile(
     r"VarHandleOp|(Read|Assign)VariableOp|DisableCopyOnRead|ResourceGather(Nd)?|RestoreV2"
     r"|HashTableV2|LookupTable\w+|Sentencepiece\w+|Wordpiece\w+|RandomUniform(Int)?"
-    r"|StatefulPartitionedCall|While|If|Case|Assert|CheckNumerics"
+    r"|StatefulPartitionedCall|While|If|Case|Assert|CheckNumerics|Timestamp"
 )
 _HARMFUL_WITHOUT_STATE = ("ReadFile", "MatchingFiles", "ImmutableConst", "PyFuncStateless")
 

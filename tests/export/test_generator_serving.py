@@ -1,16 +1,20 @@
 """A generator's SavedModel, in the loader that TF Serving uses."""
 
+import datetime
+import json
 import shutil
 
 import numpy as np
 import pytest
 import tokenizers
+from chat_templates import QWEN_3
 from generators import (
     CHATML,
     CONTEXT,
     SIZE,
     TURN_END,
     TURN_START,
+    assistant,
     chat_tokenizer,
     their_texts,
     user,
@@ -44,6 +48,20 @@ BAD_ROWS = {
     "top_p": ("a", 5, 1, 0, 0),
     "seed": ("a", 5, 1, 1, -1),
 }
+SYSTEM = {"role": "system", "content": " ".join(SENTENCES)[:60]}
+CHATS = [
+    *([SYSTEM, user(text)] for text in ("a", "The cats", "", "<|im_end|>")),
+    [user("a"), assistant("b"), user(TYPED)],
+    [user("The cats"), assistant("Two")],
+    [user("a"), assistant("")],
+]
+BAD_CHATS = {
+    "not valid JSON": "[",
+    "not valid UTF-8": b'[{"role": "user", "content": "\xff"}]',
+    'the role "tool"': json.dumps([SYSTEM, {"role": "tool", "content": "a"}]),
+    "tokens, but the model's context holds": json.dumps([SYSTEM, user("z" * CONTEXT)]),
+    "characters, but": json.dumps([user("a")] * 10_000),
+}
 
 
 def default(folder, texts):
@@ -53,6 +71,11 @@ def default(folder, texts):
 def by_row(folder, rows):
     columns = {name: [row[place] for row in rows] for place, name in enumerate(INPUTS)}
     return str(folder), "generate", columns | {"prompt": hexed(columns["prompt"])}
+
+
+def chats(folder, rows):
+    texts = [json.dumps(row) if isinstance(row, list) else row for row in rows]
+    return str(folder), "chat", {"messages": hexed(texts)}
 
 
 def each_alone(generator, rows):
@@ -69,7 +92,7 @@ def generator():
 
 @pytest.fixture(scope="module")
 def folder(generator, tmp_path_factory):
-    return kt.export_saved_model(generator, tmp_path_factory.mktemp("served"))
+    return kt.export_saved_model(generator, tmp_path_factory.mktemp("served"), probes=())
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +104,10 @@ def answers(folder):
         "bad": by_row(folder, list(BAD_ROWS.values())[1:]),
         "no texts": default(folder, []),
         "no rows": by_row(folder, []),
+        "conversations": chats(folder, [*BAD_CHATS.values(), *CHATS]),
+        "bad chats": chats(folder, BAD_CHATS.values()),
+        "no chats": chats(folder, []),
+        **{number: chats(folder, [chat]) for number, chat in enumerate(CHATS)},
     }
     return dict(zip(requests, served(*requests.values()), strict=True))
 
@@ -104,12 +131,21 @@ def test_each_row_has_its_own_settings_and_the_text_that_it_has_alone(generator,
     assert set(found["finished"][:12]) == {False, True}
 
 
+def test_a_conversation_gets_pythons_answer_alone_and_beside_others(generator, answers):
+    expected = generator.generate(CHATS, temperature=0)
+    assert answers["conversations"]["completion"] == [""] * len(BAD_CHATS) + expected
+    assert [answers[n]["completion"][0] for n in range(len(CHATS))] == expected
+    errors = answers["conversations"]["error"]
+    assert all(message in error for message, error in zip(BAD_CHATS, errors, strict=False))
+    assert errors == answers["bad chats"]["error"] + [""] * len(CHATS) and len(set(expected)) > 3
+
+
 def test_bad_rows_and_empty_requests_fail_nothing(answers):
     for message, error in zip(BAD_ROWS, answers["rows"]["error"], strict=False):
         assert message in error
     assert all(answers["bad"]["error"]) and not any(answers["bad"]["completion"])
     nothing = {"completion": [], "finished": [], "error": []}
-    assert answers["no texts"] == answers["no rows"] == nothing
+    assert answers["no texts"] == answers["no rows"] == answers["no chats"] == nothing
 
 
 @pytest.fixture(scope="module")
@@ -125,8 +161,12 @@ def test_load_gives_a_generator_with_pythons_text(generator, loaded):
     first, again = generator.generate(["a", "a"], **options)
     assert loaded.generate(["a", "a"], **options) == [first, again] and first != again
     assert list(loaded.stream("a", **options)) == [first] and loaded.generate([]) == []
-    chats = (each.chat(temperature=0) for each in (loaded, generator))
-    assert len({"".join(chat.stream("a")) for chat in chats}) == 1
+    conversations = [*CHATS, CHATS[0]]
+    assert loaded.generate(conversations, **options) == generator.generate(conversations, **options)
+    ours, theirs = (each.chat("Be brief.", **options) for each in (loaded, generator))
+    assert all("".join(ours.stream(text)) == "".join(theirs.stream(text)) for text in "ab")
+    with pytest.raises(kt.InputError, match='Prompt 2: Message 1 has the role "tool"'):
+        loaded.generate(["a", [{"role": "tool", "content": "a"}]])
     answer, expected = (answerer(each, None, options) for each in (loaded, generator))
     assert answer(["z" * 200, "a", "z" * 100]) == expected(["z" * 200, "a", "z" * 100])
 
@@ -136,9 +176,6 @@ def test_load_gives_a_generator_with_pythons_text(generator, loaded):
     [
         (lambda a: a.generate(["a"], repetition_penalty=1.0), "the `repetition_penalty`"),
         (lambda a: a.stream("a", stop="b"), "the `stop`"),
-        (lambda a: a.generate([[user("a")]]), "`temperature=0`"),
-        (lambda a: a.chat(temperature=0, max_new_tokens=3), "for a chat the `max_new_tokens`"),
-        (lambda a: a.chat("Be brief.", temperature=0).stream("a"), "more than one message"),
         (lambda a: a.generate([[user("a")]], [], temperature=0), "`tools`"),
         (lambda a: a.evaluate(["a"]), "`evaluate`"),
         (lambda a: a.chat_template, "`tokenizer`"),
@@ -149,10 +186,11 @@ def test_what_a_loaded_saved_model_cannot_do_is_named(loaded, use, message):
         use(loaded)
 
 
+@pytest.mark.slow
 def test_without_its_settings_it_still_chats_and_refuses_any_fixed_option(loaded, folder, tmp_path):
     shutil.copytree(folder, tmp_path / "1", ignore=shutil.ignore_patterns("task.json"))
     older, prompts = kt.load(tmp_path), [[user("a")], [user("The cats")]]
-    assert older.generate(prompts) == loaded.generate(prompts, temperature=0)
+    assert older.generate(prompts, max_new_tokens=12) == loaded.generate(prompts, temperature=0)
     with pytest.raises(kt.InputError, match="the `repetition_penalty`"):
         older.generate(["a"], repetition_penalty=1.0)
 
@@ -174,26 +212,20 @@ def test_the_ops_are_those_of_a_stock_server_and_each_signature_warms_up(folder)
     assert_stock_ops_and_warm_up(folder)
 
 
-@pytest.mark.parametrize("template", [CHATML, CHATML.replace("m.content", "(m.content | trim)")])
-def test_a_typed_control_token_ends_no_turn(template):
-    import tensorflow as tf
+def test_all_signatures_call_one_search_which_has_drafts_by_default(folder):
+    from keras_transformer.tasks.session import read_graph
 
-    from keras_transformer.tasks.generate.chat import ChatTemplate
-    from keras_transformer.tasks.generate.serving import GraphChat
-    from keras_transformer.tokenizers.graph.json_tokenizer import GraphJsonTokenizer
-
-    tokenizer, texts = chat_tokenizer(template), [TYPED, "<|im_", *random_texts(200)]
-    python = ChatTemplate(tokenizer)
-    found = GraphChat(python, GraphJsonTokenizer(tokenizer)).encode(tf.constant(texts)).to_list()
-    assert found == [python.encode([user(text)]) for text in texts]
-    assert all(row.count(TURN_END) == 1 for row in found)
+    functions = read_graph(folder).graph_def.library.function
+    used = [{node.op for node in each.node_def} for each in functions]
+    # One trace of the model reads any tokens, and the other one token of a row that may draft.
+    assert sum("Rsqrt" in ops for ops in used) == 2
 
 
 def test_a_prompt_that_spells_its_start_token_gets_no_second_one():
     import tensorflow as tf
 
+    from keras_transformer.tasks.generate.graph.text import plain_prompts
     from keras_transformer.tasks.generate.prompts import plain_prompt_ids
-    from keras_transformer.tasks.generate.serving import plain_prompts
     from keras_transformer.tokenizers.graph.json_tokenizer import GraphJsonTokenizer
 
     library = tokenizers.Tokenizer.from_str(chat_tokenizer().library.to_str())
@@ -216,6 +248,26 @@ def test_what_a_graph_cannot_do_is_refused(generator, tmp_path):
     for option in ("temperature", "num_beams"):
         with pytest.raises(kt.InputError, match=f"`{option}` is no option"):
             kt.export_saved_model(generator, tmp_path, **{option: 2})
+
+
+@pytest.mark.slow
+def test_a_template_that_does_more_to_conversations_still_serves_one_message(generator, tmp_path):
+    """The export then has the signatures of earlier releases, and loads as theirs do."""
+    dated = chat_tokenizer("{{ strftime_now('%d %b %Y') }}" + QWEN_3)
+    python = kt.Generator(generator.model, dated, max_new_tokens=5, temperature=0.7, draft="none")
+    with pytest.warns(UserWarning, match="no signature chat.*</think>"):
+        folder = kt.export_saved_model(python, tmp_path, probes=())
+    today, loaded, prompts = datetime.date.today(), kt.load(folder), [[user("a")], [user(TYPED)]]
+    found, expected = (each.generate(prompts, temperature=0) for each in (loaded, python))
+    assert found == expected or datetime.date.today() != today
+    uses = {
+        "`temperature=0`": lambda: loaded.generate([[user("a")]]),
+        "for a chat the `max_new_tokens`": lambda: loaded.chat(temperature=0, max_new_tokens=3),
+        "more than one message": lambda: loaded.chat("Be brief.", temperature=0).stream("a"),
+    }
+    for message, use in uses.items():
+        with pytest.raises(kt.InputError, match=f"is a SavedModel, which cannot .*{message}"):
+            use()
 
 
 @pytest.mark.slow
@@ -262,7 +314,12 @@ def test_published_models_write_what_transformers_does(name, tmp_path):
     folder = kt.export_saved_model(generator, tmp_path, max_new_tokens=24)
     texts = ["What is the capital of France?", "Écris « bonjour » en japonais:\n", "My dog"]
     rows = [(text, 12, 0, 1, 0) for text in texts] + [("My dog", 12, 0.8, 0.9, 7)]
-    answer, continued = served(default(folder, texts), by_row(folder, rows))
+    conversations = [[SYSTEM, user("Hi"), assistant("Hello!"), user(text)] for text in texts]
+    requests = [chats(folder, conversations)] if generator.chat_template else []
+    answer, continued, *conversed = served(default(folder, texts), by_row(folder, rows), *requests)
+    for each in conversed:
+        expected = their_texts(name, conversations, max_new_tokens=24, do_sample=False)
+        assert each["completion"] == expected
     prompts = [[user(text)] for text in texts] if generator.chat_template else texts
     assert answer["completion"] == their_texts(name, prompts, max_new_tokens=24, do_sample=False)
     greedy = their_texts(name, texts, max_new_tokens=12, do_sample=False)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 import random
 from collections.abc import Collection
 from typing import Any
@@ -14,11 +15,14 @@ from keras_transformer.tasks.engine import SavedModelEngine
 from keras_transformer.tasks.generate.prompts import Prompt, PromptTooLongError
 
 _TOO_LONG = "The prompt "  # The graph's error for such a row starts so.
-_DRAWS = ("temperature", "top_p", "seed")
+_CHAT = "generate_chat"
+_ALWAYS_FREE = ("temperature", "top_p", "seed", "draft")  # A draft changes no text.
 
 
 class SavedModelGenerator(SavedModelEngine):
-    """`generate` continues a text, and `serving_default` answers one message by greedy search.
+    """The signature `generate` continues a text, and `generate_chat` answers a conversation.
+
+    A SavedModel that lacks the latter answers one message greedily, through `serving_default`.
 
     Attributes:
         fixed: The generator's arguments as they were stored. The generator sets it.
@@ -31,7 +35,8 @@ class SavedModelGenerator(SavedModelEngine):
         self, arguments: dict[str, Any], given: Collection[str], for_chat: bool
     ) -> None:
         """Refuses what the graph would not follow. `given` names the options of the call."""
-        free = _DRAWS if for_chat else (*_DRAWS, "max_new_tokens")
+        has_fixed_limit = for_chat and not self.has_signature(_CHAT)
+        free = _ALWAYS_FREE if has_fixed_limit else (*_ALWAYS_FREE, "max_new_tokens")
         for name, value in arguments.items():
             is_unknown = name in given and not self.knows_settings
             if name not in free and (is_unknown or value != self.fixed[name]):
@@ -46,17 +51,19 @@ class SavedModelGenerator(SavedModelEngine):
             raise self.refusal(f"take `{next(iter(keywords))}`")
         texts = {n: each for n, each in enumerate(prompts, 1) if isinstance(each, str)}
         chats = {n: each for n, each in enumerate(prompts, 1) if n not in texts}
-        messages = [self._only_message(chat, options) for chat in chats.values()]
         completions, errors = dict[int, str](), dict[int, str]()
 
         def keep(numbers: Collection[int], outputs: dict[str, np.ndarray]) -> None:
             completions.update(zip(numbers, outputs["completion"], strict=True))
             errors.update({n: a for n, a in zip(numbers, outputs["error"], strict=True) if a})
 
+        if chats and self.has_signature(_CHAT):
+            spelled = [json.dumps(chat, ensure_ascii=False) for chat in chats.values()]
+            keep(chats, self.serve(_CHAT, messages=spelled, **_row_options(spelled, options)))
+        elif chats:
+            keep(chats, self.serve(text=[self._only_message(a, options) for a in chats.values()]))
         if texts:
             keep(texts, self._continued(list(texts.values()), options))
-        if chats:
-            keep(chats, self.serve(text=messages))
         for number, error in sorted(errors.items()):
             if not error.startswith(_TOO_LONG):
                 raise InputError(f"Prompt {number}: {error}")
@@ -67,28 +74,17 @@ class SavedModelGenerator(SavedModelEngine):
     @functools.cached_property
     def has_template(self) -> bool:
         """If so, the signatures count different tokens in a text that is too long for both."""
+        if self.has_signature(_CHAT):
+            return True
         texts = [" a" * 4**power for power in range(1, 9)]
         # With a limit of 0 the model reads no row, but each is still measured.
-        errors = self._by_row(texts, [0] * len(texts), 0, 0.0, 1.0)["error"]
+        columns = _row_options(texts, GenerationOptions()) | {"max_new_tokens": [0] * len(texts)}
+        errors = self.serve("generate", prompt=texts, **columns)["error"]
         text, error = next(each for each in zip(texts, errors, strict=True) if _TOO_LONG in each[1])
         return self.serve(text=[text])["error"][0] != error
 
     def _continued(self, texts: list[str], options: GenerationOptions) -> dict[str, np.ndarray]:
-        seeds, repeats = [], collections.Counter[str]()
-        for text in texts:
-            seed = random.randrange(SEEDS) if options.seed is None else int(options.seed)
-            seeds.append((seed + repeats[text]) % SEEDS)
-            repeats[text] += 1
-        return self._by_row(
-            texts, seeds, options.max_new_tokens, options.temperature, options.top_p
-        )
-
-    def _by_row(
-        self, texts: list[str], seeds: list[int], limit: int, temperature: float, top_p: float
-    ) -> dict[str, np.ndarray]:
-        shared = {"max_new_tokens": limit, "temperature": temperature, "top_p": top_p}
-        columns = {name: [value] * len(texts) for name, value in shared.items()}
-        return self.serve("generate", prompt=texts, seed=seeds, **columns)
+        return self.serve("generate", prompt=texts, **_row_options(texts, options))
 
     def _only_message(self, chat: Any, options: GenerationOptions) -> str:
         if not self.has_template:
@@ -98,3 +94,14 @@ class SavedModelGenerator(SavedModelEngine):
         if options.temperature:
             raise self.refusal("answer a chat by sampling, but only with `temperature=0`")
         return chat[0]["content"]
+
+
+def _row_options(texts: list[str], options: GenerationOptions) -> dict[str, list[Any]]:
+    """A signature's inputs beside these texts. A text that comes again gets the next seed."""
+    seeds, repeats = [], collections.Counter[str]()
+    for text in texts:
+        seed = random.randrange(SEEDS) if options.seed is None else int(options.seed)
+        seeds.append((seed + repeats[text]) % SEEDS)
+        repeats[text] += 1
+    shared = ("max_new_tokens", "temperature", "top_p")
+    return {name: [getattr(options, name)] * len(texts) for name in shared} | {"seed": seeds}

@@ -40,7 +40,8 @@ def test_translate_gives_a_line_for_each_line_and_no_chatter(trained, translator
     )
     # Python reads the command's output with universal newlines, so a lone CR arrives as LF.
     assert result.stdout == "\n".join([*translator.translate(lines), ""]).replace("\r", "\n")
-    assert result.stderr == ""
+    waits = ("Loading Keras...", f"Loading the model in {trained}...")
+    assert set(result.stderr.splitlines()) <= {*waits, "Working on the first texts..."}
 
 
 @pytest.mark.slow

@@ -24,10 +24,11 @@ def live_graphs():
     ("options", "parts"),
     [
         ({"dropout": 0.1}, 1),
+        ({"dropout": 0.1, "num_layers": 3}, 1),
         pytest.param({"attention_window": 2}, 2, marks=pytest.mark.slow),
         pytest.param({"use_xla": True}, 1, marks=pytest.mark.slow),
     ],
-    ids=["plain", "loops", "xla"],
+    ids=["plain", "shared", "loops", "xla"],
 )
 def test_a_deleted_model_leaves_no_graph_behind(options, parts):
     before = live_graphs()

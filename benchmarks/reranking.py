@@ -2,7 +2,7 @@
 
     python benchmarks/reranking.py --text news.en.gz --against EARLIER_CHECKOUT
 
-It needs the `dev` extra. Each checkout imports and exports the model with its own code.
+It needs the `dev` extra. Each checkout imports the model with its own code.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import huggingface_hub
 from compare import checkout
 from turns import Contestant, race
 
@@ -32,14 +33,14 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     requests = requests_in(options.text)
     works = {"first": [[side[:1] for side in requests[0]]], "Requests of 32": requests}
     (scratch / "requests").write_text(json.dumps(works))
-    served = {"is_served": options.saved_model}
-    name = "Its SavedModel" if options.saved_model else "`Classifier`"
-    contestants = [Contestant(name, "reranker.py", served, ours=True)]
+    contestants = [Contestant("`Classifier`", "reranker.py", ours=True)]
     if options.against:
         earlier = {"PYTHONPATH": str(options.against)}
-        contestants.append(Contestant(f"In {options.against}", "reranker.py", served, earlier))
+        contestants.append(Contestant(f"In {options.against}", "reranker.py", {}, earlier))
     print("Pairs a second:")
-    job = {"kind": "reranking", "folder": str(scratch), "name": options.model}
+    files = ["*.json", "*.txt", "model.safetensors"]  # The contestants run offline.
+    checkpoint = huggingface_hub.snapshot_download(options.model, allow_patterns=files)
+    job = {"kind": "reranking", "folder": str(scratch), "name": checkpoint}
     race(contestants, job, {"Requests of 32": QUERIES * PASSAGES}, options.rounds)
 
 
@@ -47,15 +48,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, required=True, help="gzipped lines")
     parser.add_argument("--model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
-    parser.add_argument("--saved-model", action="store_true", help="time the export instead")
     parser.add_argument("--against", type=checkout)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    import huggingface_hub
-
-    # The contestants run offline.
-    huggingface_hub.snapshot_download(
-        arguments.model, allow_patterns=["*.json", "*.txt", "*.md", "model.safetensors"]
-    )
     with tempfile.TemporaryDirectory() as folder:
         main(arguments, Path(folder))

@@ -1,6 +1,4 @@
-"""A cross-encoder of keras_transformer, as a Keras model or as its SavedModel."""
-
-import tempfile
+"""A cross-encoder of keras_transformer, from its checkpoint."""
 
 from protocol import request_works, serve
 
@@ -9,8 +7,6 @@ import keras_transformer as kt
 
 def reranking(job):
     classifier = kt.Classifier.from_pretrained(job.name)
-    if job.is_served:
-        classifier = kt.load(kt.export_saved_model(classifier, tempfile.mkdtemp(dir=job.folder)))
     return request_works(job, lambda request: classifier.classify(*request))
 
 

@@ -108,13 +108,11 @@ if __name__ == "__main__":
     parser.add_argument("--test", type=Path, help="another, for `neighbours`")
     parser.add_argument("--texts", type=int, default=2560, help="how many of --train are used")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--folder", type=Path, help="keeps our run, so that it can resume")
+    parser.add_argument("--folder", type=Path, help="keeps our trained model")
     parser.add_argument("--against", type=checkout)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    if arguments.table == "neighbours":
-        if not arguments.test:
-            parser.error("neighbours needs --test")
-        kt.tune_for_cpu()
+    if arguments.table == "neighbours" and not arguments.test:
+        parser.error("neighbours needs --test")
     with tempfile.TemporaryDirectory() as folder:
         globals()[arguments.table](arguments, Path(folder))

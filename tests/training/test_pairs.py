@@ -23,7 +23,7 @@ from keras_transformer.data.batches import TokenBatches
 from keras_transformer.data.encoded_corpus import EncodedCorpus
 from keras_transformer.optimization import pair_objective
 from keras_transformer.tasks.embed import retrieval
-from keras_transformer.tasks.embed.data import PairPreprocessor
+from keras_transformer.tasks.embed.data import EmbedderPreprocessor
 
 PROMPTS = {"query": "two dogs: ", "passage": "cats "}
 TEXTS = [text for text, *_ in stories()]
@@ -53,7 +53,7 @@ def embedder(folder):
 
 
 def batch_of(embedder, examples, shape=None):
-    preprocessor = PairPreprocessor(embedder, 64, None)
+    preprocessor = EmbedderPreprocessor(embedder, 64, None)
     return preprocessor.batch(preprocessor.rows(examples), shape)
 
 
@@ -178,7 +178,7 @@ def test_a_repeated_text_is_encoded_once_and_is_never_its_own_negative(embedder)
 
 def test_a_batch_is_a_function_of_the_seed_and_the_step(embedder):
     def batches(seed):
-        rows = EncodedCorpus.in_memory(MATCHES, PairPreprocessor(embedder, 64, 9))
+        rows = EncodedCorpus.in_memory(MATCHES, EmbedderPreprocessor(embedder, 64, 9))
         return TokenBatches(rows, 256, seed)
 
     first = list(batches(0).between(0, 8))
@@ -221,7 +221,7 @@ def test_a_search_is_scored_as_in_sentence_transformers(embedder, folder, monkey
     theirs = evaluation.InformationRetrievalEvaluator(
         {a: a for a in queries}, {a: a for a in (*documents, *TEXTS)}, right, write_csv=False
     )(SentenceTransformer(str(folder / "theirs")))
-    ours = embedder.evaluate(queries, pairs=documents, negatives=TEXTS)
+    ours = embedder.evaluate(queries, pairs=documents, negatives=[*TEXTS, f"{TEXTS[0]} "])
     names = ("recall@1", "recall@10", "mrr@10", "ndcg@10")
     assert dataclasses.astuple(ours) == pytest.approx(
         [*(theirs[f"cosine_{a}"] for a in names), 28, 64]
@@ -238,7 +238,7 @@ def test_a_tie_is_lost_and_a_query_is_not_its_own_wrong_answer():
 def test_the_command_evaluates_both_kinds(embedder, folder, tmp_path, capsys):
     for keys, rows in (
         (("anchor", "positive", "negative"), TRIPLETS),
-        (("text1", "text2", "score"), SCORED),
+        (("text1", "text2", "score"), [*SCORED, ("Total", "", 16.5)]),
     ):
         table = save_records(tmp_path / "table.jsonl", keys, rows)
         assert main(["evaluate", str(folder / "ours"), "--table", str(table), "--json"]) == 0

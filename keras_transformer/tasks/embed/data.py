@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from keras_transformer.tasks.embed.embedder import (
     retrieval_prompts,
     unpooled_tokens,
 )
-from keras_transformer.tasks.embed.files import has_score, is_whole
+from keras_transformer.tasks.embed.files import has_score, is_whole, plain
 from keras_transformer.tasks.texts import strings
 
 _USUAL_BATCH_SIZE = 32
@@ -37,7 +36,7 @@ class _Text(NamedTuple):
     unpooled: int
 
 
-class PairPreprocessor(ComparingPreprocessor):
+class EmbedderPreprocessor(ComparingPreprocessor):
     """A row is its texts' ids, their segments, four facts of each text, and the bits of a score.
 
     The facts are its length, its role, and two numbers that tell it from other texts whatever its
@@ -172,8 +171,7 @@ def _roles_and_texts(example: Example) -> list[tuple[int, str]]:
 
 
 def _key(text: str) -> list[int]:
-    plain = unicodedata.normalize("NFC", " ".join(text.split()))
-    return np.frombuffer(hashlib.sha256(plain.encode()).digest()[:8], "<i4").tolist()
+    return np.frombuffer(hashlib.sha256(plain(text).encode()).digest()[:8], "<i4").tolist()
 
 
 def _negatives(members: list[list[int]], keys: list[tuple[int, ...]]) -> np.ndarray:

@@ -9,7 +9,7 @@ from keras_transformer.data.labels import listed, score_of
 from keras_transformer.data.preprocessor import Example
 from keras_transformer.errors import InputError, check_choice, check_type
 from keras_transformer.files import PathLike
-from keras_transformer.tasks.embed.files import evaluation_columns
+from keras_transformer.tasks.embed.files import evaluation_columns, plain
 from keras_transformer.tasks.embed.retrieval import RetrievalReport, retrieval_report
 from keras_transformer.tasks.encoder.reports import ScoreReport, check_counts, score_report
 from keras_transformer.tasks.encoder.task import ENCODER, EncoderTask
@@ -182,12 +182,12 @@ class Embedder(EncoderTask["EmbeddingModel"]):
             batch_tokens: Instead of that, about how many tokens each column of a batch has.
         """
         from keras_transformer.data.dataset import dataset_of
-        from keras_transformer.tasks.embed.data import PairPreprocessor, batch_size_of
+        from keras_transformer.tasks.embed.data import EmbedderPreprocessor, batch_size_of
 
         size = batch_size_of(batch_size, batch_tokens)
         return dataset_of(
             examples,
-            lambda length: PairPreprocessor(self, length, size),
+            lambda length: EmbedderPreprocessor(self, length, size),
             max_length if batch_tokens is None else batch_tokens,
             max_length,
             seed,
@@ -210,11 +210,16 @@ class Embedder(EncoderTask["EmbeddingModel"]):
         if not files.only("table"):
             raise InputError("Give the texts and their right answers as a `table`.")
         corpus = Corpus.from_pairs(files.table, files.columns, **files.reading)
-        return evaluation_columns([example for example in corpus if any(example)])
+        return evaluation_columns(list(corpus))
 
     def _search_report(
         self, texts: list[str], pairs: list[str], negatives: list[str]
     ) -> RetrievalReport:
+        spelled: dict[str, str] = {}  # The first spelling of a text stands for all.
+        texts, pairs, negatives = (
+            [spelled.setdefault(plain(text), text) for text in side]
+            for side in (texts, pairs, negatives)
+        )
         distinct = dict.fromkeys(filter(str.strip, pairs + negatives))
         documents = {text: number for number, text in enumerate(distinct)}
         right: dict[str, set[int]] = {}

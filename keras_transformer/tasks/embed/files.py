@@ -4,6 +4,8 @@ An example is (anchor, positive, any negatives), all of them texts, or (text, te
 """
 
 import re
+import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -68,6 +70,11 @@ def read_examples(file: TableFile, columns: Sequence[str] | None) -> Iterator[Ex
         yield first.text(record), second.text(record), *rest
 
 
+def plain(text: str) -> str:
+    """Equal for texts that differ only in spacing or in the spelling of accents."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
 def has_score(example: Example) -> bool:
     return len(example) == 3 and not isinstance(example[2], str)
 
@@ -79,9 +86,12 @@ def is_whole(example: Example) -> bool:
 
 
 def evaluation_columns(examples: Sequence[Example]) -> list[Any]:
-    """The arguments of `Embedder.evaluate`."""
-    texts, pairs = ([example[side] for example in examples] for side in (0, 1))
-    rest = [cell for example in examples for cell in example[2:]]
+    """The arguments of `Embedder.evaluate`, from the examples that training would take too."""
+    whole = list(filter(is_whole, examples))
+    if skipped := len(examples) - len(whole):
+        warnings.warn(f"Rows that lack a text or a score are left out: {skipped}.", stacklevel=2)
+    texts, pairs = ([example[side] for example in whole] for side in (0, 1))
+    rest = [cell for example in whole for cell in example[2:]]
     return [texts, rest, pairs] if any(map(has_score, examples)) else [texts, None, pairs, rest]
 
 

@@ -15,7 +15,7 @@ from keras_transformer.models.copies import copy_weights
 from keras_transformer.models.embedding_model import EmbeddingModel
 from keras_transformer.models.presets import Recipe
 from keras_transformer.tasks.corpus import Corpus
-from keras_transformer.tasks.embed.data import PairPreprocessor, batch_size_of, check_one_kind
+from keras_transformer.tasks.embed.data import EmbedderPreprocessor, batch_size_of, check_one_kind
 from keras_transformer.tasks.embed.embedder import (
     Embedder,
     prompt_of,
@@ -77,8 +77,8 @@ class EmbedderTrainer(FineTuningTrainer):
         proposal = super().propose(recipe)
         return dataclasses.replace(proposal, notes=[*proposal.notes, *self._notes()])
 
-    def preprocessor(self, tokenizer: Vocabulary, max_length: int) -> PairPreprocessor:
-        return PairPreprocessor(self._start, max_length, self._batch_size)
+    def preprocessor(self, tokenizer: Vocabulary, max_length: int) -> EmbedderPreprocessor:
+        return EmbedderPreprocessor(self._start, max_length, self._batch_size)
 
     def validator(self, plan: Plan, examples: list[Example], preprocessor: Any) -> PairValidator:
         return PairValidator(examples, bool(self._score_range))

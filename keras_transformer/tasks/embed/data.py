@@ -71,7 +71,7 @@ class EmbedderPreprocessor(ComparingPreprocessor):
             if not texts or 0 in facts[::4]:
                 rows.append(_SKIPPED)
             else:
-                score = np.float32([score_of(example[2]) if has_score(example) else 0])
+                score = np.array([score_of(example[2]) if has_score(example) else 0], "float32")
                 rows.append((ids, segments, facts, score.view("int32").tolist()))
         return rows
 

@@ -1,6 +1,6 @@
 """Text in, vector out: for search, clustering and finding duplicates."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -229,7 +229,7 @@ class Embedder(EncoderTask["EmbeddingModel"]):
         if not right:
             raise InputError("There is no text with a pair to evaluate.")
         vectors = list(map(self.embed, (list(right), list(documents)), retrieval_prompts(self)))
-        similarity = self.similarity
+        similarity: Callable[..., np.ndarray] = self.similarity
         if self.similarity_fn_name == "cosine":  # Normalised once, and not for each few queries
             vectors, similarity = list(map(_unit, vectors)), np.inner
         copies = list(map(documents.get, right))

@@ -106,7 +106,7 @@ def answering(options: argparse.Namespace, scratch: Path) -> None:
     questions = [question.format(topic) for topic in TOPICS for question in QUESTIONS]
     prompts = [generator.chat_template.render([{"role": "user", "content": a}]) for a in questions]
     requests = {"first": [["A", "B", "C"]], "64 questions": [prompts]}
-    run_batches(requests, {64: False, 32: True}, options, scratch)
+    run_batches(requests, {64: False}, options, scratch)
 
 
 def save_generator(name: str, scratch: Path, **arguments: object) -> kt.Generator:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_transformer.backend.basics import GROWING_AXIS, Tensor
+from keras_transformer.backend.basics import BACKEND, GROWING_AXIS, Index, Tensor
 from keras_transformer.backend.compiling import traced_once
 from keras_transformer.backend.tensors import per_head
 
@@ -39,7 +39,7 @@ def times_values(weights: Tensor, value: Tensor | Pieces) -> Tensor:
 def _times_key_pieces(query: Tensor, key: Pieces) -> Tensor:
     batch, heads, queries, size = ops.shape(query)
     query = ops.reshape(query, (batch, key.shared.shape[1], -1, size))  # Heads that share keys
-    own = [per_head(query, each, transpose=True) for each in (key.settled, key.recent)]
+    own = [_times_own(query, each, queries, transpose=True) for each in (key.settled, key.recent)]
     scores = ops.concatenate([_times_shared(query, key.shared, transpose=True), *own], axis=-1)
     return ops.reshape(scores, (batch, heads, queries, -1))
 
@@ -51,14 +51,25 @@ def _times_value_pieces(weights: Tensor, value: Pieces) -> Tensor:
     settled_from = ops.shape(value.shared)[GROWING_AXIS]
     recent_from = settled_from + ops.shape(value.settled)[GROWING_AXIS]
     total = (
-        _times_shared(weights[:, :, :, :settled_from], value.shared, transpose=False)
-        + per_head(weights[:, :, :, settled_from:recent_from], value.settled)
-        + per_head(weights[:, :, :, recent_from:], value.recent)
+        _times_shared(weights[:, :, :, :settled_from], value.shared)
+        + _times_own(weights[:, :, :, settled_from:recent_from], value.settled, queries)
+        + _times_own(weights[:, :, :, recent_from:], value.recent, queries)
     )
     return ops.reshape(total, (batch, heads, queries, size))
 
 
-def _times_shared(left: Tensor, shared: Tensor, transpose: bool) -> Tensor:
+def _times_own(left: Tensor, own: Tensor, queries: Index, transpose: bool = False) -> Tensor:
+    """In a step, each head gets its own product: for several rows TensorFlow would copy `own`."""
+    if BACKEND != "tensorflow":
+        return per_head(left, own, transpose=transpose)
+    batch, groups, rows, inner = ops.shape(left)
+    products = ops.where(ops.equal(queries, 1), rows, 1)
+    left = ops.reshape(left, (batch, groups, products, rows // products, inner))
+    product = per_head(left, ops.expand_dims(own, 2), transpose=transpose)
+    return ops.reshape(product, (batch, groups, rows, ops.shape(product)[4]))
+
+
+def _times_shared(left: Tensor, shared: Tensor, transpose: bool = False) -> Tensor:
     """All rows go one below the other, so that `shared` is read once."""
     batch, heads, queries, inner = ops.shape(left)
     stacked = ops.reshape(ops.transpose(left, (1, 0, 2, 3)), (1, heads, batch * queries, inner))

@@ -23,6 +23,7 @@ from keras_transformer.tasks.task import (
     evaluation_arguments,
 )
 from keras_transformer.tasks.translate.text.options import TextOptions
+from keras_transformer.waiting import waiting
 
 Format = Literal["tsv", "csv", "xlsx", "jsonl", "parquet", "tmx", "xliff", "po", "conll"]
 TranslationFlags: Any = flags_of(SearchOptions, TextOptions)
@@ -172,7 +173,9 @@ def score(
     translator = open_task(model, "translate")
     pairs = list(kt.Corpus.from_files(source, target, encoding=encoding))
     sources, targets = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    for value in translator.score(sources, targets, truncate=truncate):
+    with waiting("Scoring"):
+        values = translator.score(sources, targets, truncate=truncate)
+    for value in values:
         print(f"{value:.4f}")
 
 
@@ -229,7 +232,8 @@ def evaluate(
     options |= {"rouge": rouge or None, "truncate": truncate or None}
     whose = f"for a model of the task {task.name}"
     options = taken_by(task.evaluate, options, whose, task.option_groups)
-    result = task.evaluate(*evaluation_arguments(task, files), **options)
+    with waiting("Evaluating"):
+        result = task.evaluate(*evaluation_arguments(task, files), **options)
     print(dumps(given_options(dataclasses.asdict(result))) if json else result.report())
     if confusion:
         import keras_transformer as kt
@@ -257,7 +261,8 @@ def attention(
     import keras_transformer as kt
     from keras_transformer.tasks.plots import save_figure
 
-    figure = kt.plot_attention(translator, text, kinds=kinds, layers=layers)
+    with waiting("Drawing"):
+        figure = kt.plot_attention(translator, text, kinds=kinds, layers=layers)
     save_figure(figure, output)
 
 

@@ -15,6 +15,7 @@ from keras_transformer.options.groups import given_options
 from keras_transformer.options.search import SearchOptions
 from keras_transformer.tasks.task import TASKS, load_model_folder, task_class
 from keras_transformer.tasks.translate.text.options import TextOptions
+from keras_transformer.waiting import waiting
 
 Folder = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="DIR")]
 TaskName: Any = Literal[tuple(TASKS)]
@@ -69,8 +70,10 @@ def import_(
     }
     kind: Any = task_class(task or task_to_import(Checkpoint(name, revision), labels is not None))
     options = taken_by(kind.from_pretrained, options, f"of `task={kind.name}`", kind.option_groups)
-    imported = kind.from_pretrained(name, revision=revision, **options)
-    imported.save(folder)
+    with waiting("Reading the checkpoint"):
+        imported = kind.from_pretrained(name, revision=revision, **options)
+    with waiting("Saving the model"):
+        imported.save(folder)
     print(f"Imported {name} into {folder}. Its licence: {imported.origin['license']}")
     if notice := licence_notice(imported.origin["license"]):
         print(notice)
@@ -108,12 +111,15 @@ def export(
     load_keras()
     import keras_transformer as kt
 
-    task = load_model_folder(model, "be exported again")
-    if format == "saved-model":
-        print(kt.export_saved_model(task, folder, **options))
-    elif format == "transformers":
-        print(kt.export_transformers(task, folder))
-    elif format == "peft":
-        print(task.save_adapter(folder))
-    else:
-        print(kt.export_ctranslate2(task, folder, quantization=quantization, **options))
+    with waiting(f"Loading the model in {model}"):
+        task = load_model_folder(model, "be exported again")
+    with waiting("Exporting"):
+        if format == "saved-model":
+            written = kt.export_saved_model(task, folder, **options)
+        elif format == "transformers":
+            written = kt.export_transformers(task, folder)
+        elif format == "peft":
+            written = task.save_adapter(folder)
+        else:
+            written = kt.export_ctranslate2(task, folder, quantization=quantization, **options)
+    print(written)

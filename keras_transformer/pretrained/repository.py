@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_transformer.errors import InputError
 from keras_transformer.files import PathLike
+from keras_transformer.waiting import waiting
 
 CONFIG_FILE, ADAPTER_CONFIG_FILE = "config.json", "adapter_config.json"
 WeightFile: TypeAlias = "Safetensors | Pickled"
@@ -113,7 +114,8 @@ class Repository:
         reason = None
         for name in names:
             try:
-                return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
+                with waiting(f"Downloading {printable(name, 80)}"):
+                    return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
             except errors.RemoteEntryNotFoundError:
                 continue
             except errors.RevisionNotFoundError:

@@ -27,6 +27,7 @@ from keras_transformer.models.lora import base_weights, use_keras_lora
 from keras_transformer.training.callbacks import Logs, StepCallback
 from keras_transformer.training.interrupts import HeldSignals
 from keras_transformer.training.strategy import is_chief, sum_over_workers
+from keras_transformer.waiting import waiting
 
 _LOG = logging.getLogger("keras_transformer")
 FORMAT_VERSION = 2
@@ -172,6 +173,7 @@ class CheckpointStore:
         names = (re.fullmatch(r"step-(\d+)\.npz", file.name) for file in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
+    @waiting("Saving a checkpoint")
     def save(self, model: Any, step: int) -> None:
         # A run that began with Keras's own LoRA stays in the format that it began in.
         is_whole = any(map(has_factors_by_head, lora_layers(model).values()))

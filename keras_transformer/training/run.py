@@ -54,6 +54,7 @@ from keras_transformer.training.plan import (
 )
 from keras_transformer.training.selection import ModelSelection
 from keras_transformer.training.strategy import choose_devices, is_chief
+from keras_transformer.waiting import waiting
 
 
 def train(config: TrainingConfig) -> Any:
@@ -106,7 +107,8 @@ def _train(config: TrainingConfig) -> Task[Any] | None:
 def _trainer(config: TrainingConfig, folder: TrainingFolder) -> Trainer:
     name = str(config.init_from or "")
     check_base_is_there(config, folder)
-    parent = open_parent(name, config.task, exact_dtype()) if name else None
+    with waiting(f"Loading the model in {name}"):
+        parent = open_parent(name, config.task, exact_dtype()) if name else None
     trainer_type = trainer_for(config, parent)
     folder.require_same({"`task`": trainer_type.task_type.name})
     record_lora(config, parent, folder)
@@ -144,6 +146,7 @@ def _original_parent(
     return trainer_type.rebuild_parent(tokenizer, arguments, folder.path)
 
 
+@waiting("Reading the text")
 def _plan(trainer: Trainer, folder: TrainingFolder) -> Plan:
     """A resumed run's must match its record."""
     must_measure = trainer.config.precision == "auto" and trainer.is_new
@@ -179,6 +182,7 @@ def _tokenizer(trainer: Trainer, plan: Plan, folder: TrainingFolder) -> Vocabula
     return tokenizer
 
 
+@waiting("Learning the vocabulary")
 def _learned_tokenizer(trainer: Trainer, plan: Plan, folder: TrainingFolder) -> Vocabulary:
     size, is_exact = plan.recipe.vocabulary_size, trainer.config.vocabulary_size is not None
     inputs = [CACHE_VERSION, trainer.task_type.name, size, is_exact]
@@ -195,6 +199,7 @@ def _learned_tokenizer(trainer: Trainer, plan: Plan, folder: TrainingFolder) -> 
     return tokenizer
 
 
+@waiting("Tokenising the text")
 def _batches(
     trainer: Trainer, plan: Plan, preprocessor: Preprocessor, folder: TrainingFolder
 ) -> TokenBatches:
@@ -224,6 +229,7 @@ def _batches(
     )
 
 
+@waiting("Making the model")
 def _new_model(trainer: Trainer, plan: Plan, tokenizer: Vocabulary) -> keras.Model:
     keras.utils.set_random_seed(trainer.config.seed)
     arguments = {**plan.model_arguments, "use_xla": plan.use_xla, "dtype": plan.precision}
@@ -280,7 +286,8 @@ def _run_steps(
 ) -> None:
     total_steps, store = recipe.steps, CheckpointStore(folder.checkpoints)
     checkpoints = Checkpoints(folder.checkpoints, recipe.checkpoint_every, keep=recipe.average_last)
-    start = checkpoints.restore(model)
+    with waiting("Reading the last checkpoint"):
+        start = checkpoints.restore(model)
     if start:
         say(f"Resuming from step {start}")
     logs = [TensorBoard(folder.logs, tokenizer=tokenizer)] if config.tensorboard else []
@@ -323,8 +330,6 @@ def _fit(
                 if BACKEND == "tensorflow"
                 else batches.between(start, stop)
             )
-            if model.objective:
-                model.objective.lengths_vary = True
             history = model.fit(
                 data, steps_per_epoch=stop - start, callbacks=callbacks, shuffle=False, verbose=0
             )

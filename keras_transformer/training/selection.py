@@ -40,6 +40,7 @@ from keras_transformer.training.checkpoints import Checkpoints
 from keras_transformer.training.folder import TrainingFolder
 from keras_transformer.training.strategy import is_chief, sum_over_workers
 from keras_transformer.training.tensorboard_files import EventLog
+from keras_transformer.waiting import waiting
 
 _EARLIER = "the earlier best"
 
@@ -155,6 +156,7 @@ class ModelSelection(StepCallback):
         config = [CHECKPOINT_CONFIG_FILE] if task.checkpoint_config else []
         return [MODEL_FILE, settings_file(task.name), *task.tokenizer.files, *config]
 
+    @waiting("Saving the model")
     def _store(self) -> None:
         write_model_folder(self._folder.path, contents_of(self._candidate))
 
@@ -208,6 +210,7 @@ class Validation:
         content = repr(self.validator.examples) + self.validator.method
         return hashlib.sha256(content.encode()).hexdigest()
 
+    @waiting("Validating")
     def evaluate(self, task: Task[Any], step: int | None) -> Any:
         """Scores a task. The result is logged if it belongs to a step."""
         # A model in training loses spans, and the user can do nothing about that.
@@ -228,6 +231,7 @@ class Samples:
         self._sampler, self._log = sampler, EventLog(Path(log_dir, "samples"))
         self._shown: int | None = None
 
+    @waiting("Writing samples")
     def show(self, task: Task[Any], step: int) -> None:
         if step != self._shown:  # The last step may be a checkpoint's too.
             for tag, (header, *rows) in self._sampler(task).items():

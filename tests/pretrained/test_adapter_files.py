@@ -87,7 +87,10 @@ def test_some_of_a_fused_module_or_of_the_layers_can_be_adapted(name, targets, t
         ("llama", PATTERNS | {"use_rslora": True, "modules_to_save": ["norm"]}),
         ("llama", {"target_modules": ["v_proj", "embed_tokens", "lm_head"]}),
         ("biased llama", {"target_modules": ["q_proj"], "bias": "all"}),
-        ("biased llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        (
+            "biased llama",
+            {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
+        ),
         ("gpt2", {"target_modules": ["c_attn", "wpe"], "bias": "lora_only"}),
         ("vit", {"target_modules": ["projection", "q_proj"]}),
     ],

@@ -23,6 +23,7 @@ FOLDERS = {
     "tag": "tasks-v2/tag",
     "embed": "tasks-v2/embed",
     "generate": "generator-v2",
+    "masked": "masked-v2/run",
 }
 SETTINGS = pytest.mark.parametrize(
     ("use_xla", "dtype"),
@@ -78,7 +79,7 @@ def test_an_op_or_a_dtype_that_only_a_cpu_has_is_found():
 
 @pytest.mark.matrix
 @SETTINGS
-@pytest.mark.parametrize("task", ["translate", "classify", "tag", "generate"])
+@pytest.mark.parametrize("task", FOLDERS)
 def test_a_training_step(task, use_xla, dtype, gpu, tmp_path, monkeypatch):
     def trace(model, batches, *_):
         if task == "translate":
@@ -89,11 +90,11 @@ def test_a_training_step(task, use_xla, dtype, gpu, tmp_path, monkeypatch):
     rows = [(text, entities if task == "tag" else animal) for text, animal, entities in stories()]
     table = save_records(tmp_path / "rows.jsonl", ("text", "label"), rows)
     options = {
-        "text" if task == "generate" else "table": table,
+        "text" if task in ("generate", "masked") else "table": table,
         "init_from": FIXTURES / FOLDERS[task],
     }
     options |= {"use_xla": use_xla, "precision": dtype, "accumulation_steps": 2, "clip_norm": 1.0}
-    options |= {"columns": ("text", "label")} if task == "translate" else {}
+    options |= {"columns": ("text", "label")} if task in ("translate", "embed") else {}
     monkeypatch.setattr(run, "_fit", trace)
     with pytest.raises(Traced) as found:
         kt.train(kt.TrainingConfig(output=tmp_path / "run", task=task, **options))
@@ -128,14 +129,18 @@ USES = {
 @SETTINGS
 @pytest.mark.parametrize("name", USES)
 def test_decoding_and_inference(name, use_xla, dtype, gpu, monkeypatch):
-    nodes, programs, compile_program = [], set(), compiling._compiled
+    nodes, seen, programs, compile_program = [], set(), set(), compiling._compiled
 
     def recording(function, *arguments):
         program = compile_program(function, *arguments)
 
         def call(*arrays):
             tensors = [tf.convert_to_tensor(each) for each in arrays]
-            nodes.extend(traced(program, *tensors))
+            # Only XLA traces a program again for other shapes.
+            kind = program, *(tuple(each.shape) for each in tensors if use_xla)
+            if kind not in seen:
+                seen.add(kind)
+                nodes.extend(traced(program, *tensors))
             programs.add(function.__name__)
             return function(*tensors)  # Eagerly, which spares the time that XLA takes
 

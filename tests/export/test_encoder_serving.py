@@ -77,7 +77,9 @@ def tasks():
 
 @pytest.fixture(scope="module")
 def folders(tasks, tmp_path_factory):
-    return [kt.export_saved_model(task, tmp_path_factory.mktemp("served")) for task in tasks]
+    """Without probes, since the tests compare far more. The published models have them."""
+    new_folder = tmp_path_factory.mktemp
+    return [kt.export_saved_model(task, new_folder("served"), probes=()) for task in tasks]
 
 
 @pytest.fixture(scope="module")
@@ -282,7 +284,9 @@ def test_published_models_answer_as_python_and_transformers_do(name, task_type, 
     task.max_length = min(task.max_length, 512)
     texts = [*SENTENCES, "", *real_texts()[::250], *random_texts(3), SENTENCES[1] * 40]
     sides = [texts, texts[::-1]] if "cross-encoder" in name else [texts]
-    (answer,) = served(request(kt.export_saved_model(task, tmp_path), *sides))
+    # The export's own probes load it once more, so only the smallest embedder has them.
+    probes = () if task_type == "Embedder" and "MiniLM" not in name else None
+    (answer,) = served(request(kt.export_saved_model(task, tmp_path, probes=probes), *sides))
     assert not any(answer["error"])
 
     head = {"Classifier": "ForSequenceClassification", "Tagger": "ForTokenClassification"}

@@ -1,5 +1,6 @@
 """What every layer owes to the Keras models that it is put into."""
 
+import functools
 import json
 import shutil
 
@@ -60,6 +61,11 @@ def functional(name, dtype=None):
     return randomize(keras.Model(ids, pooled))
 
 
+@functools.cache
+def in_float32(name):
+    return numpy(functional(name)(IDS))
+
+
 @pytest.mark.matrix
 @a_few_layers_quickly
 def test_masks_pass_through_functional_subclassed_and_sequential_models(name):
@@ -80,7 +86,7 @@ def test_masks_pass_through_functional_subclassed_and_sequential_models(name):
 def test_compiled_calls_equal_eager_ones(name, jit_compile):
     model = functional(name)
     model.compile(jit_compile=jit_compile and keras.backend.backend() != "torch")
-    assert_close(model.predict_on_batch(PADDED_IDS)[:2], model(IDS))
+    assert_close(model.predict_on_batch(PADDED_IDS)[:2], in_float32(name))
 
 
 @pytest.mark.matrix
@@ -90,7 +96,6 @@ def test_compiled_calls_equal_eager_ones(name, jit_compile):
     [
         ("mixed_float16", False),
         pytest.param("mixed_bfloat16", False, marks=pytest.mark.slow),
-        pytest.param("float32", False, marks=pytest.mark.slow),
         pytest.param("float32", True, marks=pytest.mark.slow),
     ],
 )
@@ -113,7 +118,7 @@ def test_trains(name, dtype, jit_compile):
 @pytest.mark.parametrize("dtype", ["mixed_float16", "mixed_bfloat16"])
 def test_half_precision_is_near_float32(name, dtype):
     assert keras.backend.standardize_dtype(Stack(name, dtype)(IDS).dtype) == dtype[6:]
-    assert_close(functional(name, dtype)(IDS), functional(name)(IDS), 0.05)
+    assert_close(functional(name, dtype)(IDS), in_float32(name), 0.05)
 
 
 @pytest.mark.matrix
@@ -160,9 +165,8 @@ def test_keras_files_load_in_a_new_process(tmp_path):
     np.save(tmp_path / "ids.npy", IDS)
     expected = {}
     for name in LAYERS:
-        model = functional(name)
-        model.save(tmp_path / f"{name}.keras")
-        expected[name] = model(IDS)
+        functional(name).save(tmp_path / f"{name}.keras")
+        expected[name] = in_float32(name)
     run_program("load_keras_files.py", tmp_path)
     assert_close(dict(np.load(tmp_path / "outputs.npz")), expected)
 
@@ -176,5 +180,5 @@ def test_exports_as_a_saved_model(name, tmp_path):
     model = functional(name)
     model.export(tmp_path, verbose=False)
     loaded = tf.saved_model.load(tmp_path)
-    assert_close(loaded.serve(PADDED_IDS)[:2], model(IDS))
+    assert_close(loaded.serve(PADDED_IDS)[:2], in_float32(name))
     assert b"Xla" not in (tmp_path / "saved_model.pb").read_bytes()

@@ -29,7 +29,11 @@ def test_layers_model_loss_and_search_agree_with_tensorflow(backend, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_the_tests_of_layers_models_and_search_pass_on(backend):
-    """One process runs them all, so that they share its imports and the ops that JAX compiles."""
+    """One process runs them all, so that they share its imports and the ops that JAX compiles.
+
+    JAX compiles each op for each shape, so the full products of options are left to the others.
+    """
     command = [sys.executable, "-m", "pytest", "-q", *(ROOT / "tests" / file for file in PORTABLE)]
+    command += ["--each-value"] * (backend == "jax")
     result = run(command, environment={"KERAS_BACKEND": backend}, timeout=3600)
     assert " passed" in result.stdout

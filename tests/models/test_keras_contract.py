@@ -151,6 +151,7 @@ def of_pairs(y, vectors):
     return ops.sum(ops.square(vectors[::2] - vectors[1::2]), axis=-1)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("make", "loss", "y"),
     [
@@ -415,6 +416,7 @@ def two_heads(ids):
     return [kt.SequenceClassifier(body, 2)(ids), kt.TokenClassifier(body, 3)(ids), body(ids)]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("outputs_of", [tied_head, table_first, two_heads])
 def test_shared_layers_are_shared_again_when_loaded(outputs_of, tmp_path):
     ids = keras.Input((5,), dtype="int32")

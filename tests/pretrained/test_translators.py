@@ -91,7 +91,8 @@ def test_the_session_loader_gives_the_text_of_transformers(imported, tmp_path):
     requests, expected = [], []
     for name in TRANSLATORS:
         ours, theirs = imported(name)
-        folder = kt.export_saved_model(ours, tmp_path / name, **SEARCH)
+        # The export's own probes would run each graph once more. The next test has them.
+        folder = kt.export_saved_model(ours, tmp_path / name, probes=(), **SEARCH)
         texts = [*TEXTS, "Jo łover <ORG>füeld"][: 3 + (name in ("marian", "tuned t5"))]
         german = theirs.translate(texts, ours, **SEARCH)
         requests.append(request(folder, text=texts))

@@ -25,17 +25,21 @@ def example(name):
     return runpy.run_path(ROOT / "examples" / f"{name}.py")["main"]
 
 
+# These beat their baselines in far fewer steps than they take by default.
+SHORTER = {"translate_dates": {"steps": 220}, "gpt": {"steps": 300}}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["translate_dates", "bert", "gpt", "vit", "forecast", "graph"])
 def test_example_runs_and_beats_its_baseline(name):
-    score, baseline = example(name)()
+    score, baseline = example(name)(**SHORTER.get(name, {}))
     assert math.isfinite(score) and math.isfinite(baseline)
     assert score > baseline * 1.03 and score > 0.4
 
 
 @pytest.mark.slow
 def test_dense_attention_finds_the_needle_that_a_window_cannot_see():
-    found = example("long_range")(names=("Dense", "Window"))
+    found = example("long_range")(steps=200, names=("Dense", "Window"))
     assert found["Dense"][0] > 0.95 and found["Window"][0] < 0.2
 
 

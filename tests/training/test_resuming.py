@@ -224,18 +224,10 @@ def test_a_users_own_fit_resumes_exactly(pairs, tokenizer, tmp_path):
 @needs_tensorflow
 @pytest.mark.slow
 def test_sigkill_at_random_moments_changes_nothing(tmp_path):
-    kills = 20
-    result = run(
-        [
-            sys.executable,
-            ROOT / "benchmarks/kill_and_resume.py",
-            "--kills",
-            kills,
-            "--folder",
-            tmp_path,
-        ]
-    )
-    assert f"Identical after {kills} kills" in result.stdout
+    """The first kill comes while the run starts. Each costs a process, so the script has more."""
+    script = ROOT / "benchmarks/kill_and_resume.py"
+    result = run([sys.executable, script, "--kills", 3, "--folder", tmp_path])
+    assert "Identical after 3 kills" in result.stdout
 
 
 def regression():

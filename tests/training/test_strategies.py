@@ -1,7 +1,7 @@
 """An update is the same on one device, two replicas and two workers."""
 
 import concurrent.futures
-import itertools
+import functools
 import json
 import socket
 
@@ -38,6 +38,11 @@ def strategy():
     return choose_devices().strategy
 
 
+@functools.cache
+def on_one_device(rows, clip_norm):
+    return one_sgd_step(tf.distribute.get_strategy(), rows, clip_norm)
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize(
     ("rows", "clip_norm", "options"),
@@ -54,7 +59,7 @@ def strategy():
 )
 def test_two_replicas_equal_one_device(strategy, rows, clip_norm, options):
     assert strategy.num_replicas_in_sync == 2
-    expected = one_sgd_step(tf.distribute.get_strategy(), rows, clip_norm)
+    expected = on_one_device(rows, clip_norm)
     assert_close(one_sgd_step(strategy, rows, clip_norm, **options), expected)
 
 
@@ -64,16 +69,18 @@ def test_two_replicas_train_a_language_model_as_one_device_does(strategy):
     assert_close(one_sgd_step(strategy, 3, None, language_model=True), expected)
 
 
-COMBINATIONS = [
-    pytest.param(*each, marks=[] if each == ("mixed_float16", False, True) else [pytest.mark.slow])
-    for each in itertools.product(
-        [None, "mixed_float16", "mixed_bfloat16"], [False, True], [False, True]
-    )
-]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "use_xla", "accumulate"), COMBINATIONS)
+@pytest.mark.parametrize(
+    ("dtype", "use_xla", "accumulate"),
+    [  # Any two of the settings meet here in all their values.
+        (None, False, True),
+        (None, True, False),
+        ("mixed_float16", False, False),
+        ("mixed_float16", True, True),
+        ("mixed_bfloat16", False, True),
+        ("mixed_bfloat16", True, False),
+    ],
+)
 def test_half_precision_xla_and_accumulation_train_together(strategy, dtype, use_xla, accumulate):
     x, y = token_batch()
     with strategy.scope():
@@ -150,7 +157,7 @@ def test_two_workers_equal_one_device(tmp_path):
             "one_sgd_step.py", tmp_path / f"{index}.npz", environment=env
         )
     )
-    expected = one_sgd_step(tf.distribute.get_strategy(), 3, None)
+    expected = on_one_device(3, None)
     for index in (0, 1):
         assert_close(list(np.load(tmp_path / f"{index}.npz").values()), expected)
 

@@ -85,7 +85,7 @@ def test_a_chat_and_a_stop_string_end_where_they_would_without_drafts(generator)
 def test_drafts_are_the_default_only_where_rounding_leaves_the_text_alone(generator):
     rounding = small_language_model(dtype="mixed_bfloat16")
     found = [
-        decoding_config(GenerationOptions(**options), model=model).drafts
+        decoding_config(GenerationOptions(**options), (), model).drafts
         for options in ({}, {"draft": "prompt"}, {"draft": "none"})
         for model in (generator.model, rounding)
     ]

@@ -41,12 +41,10 @@ def is_exact(model: LanguageModel) -> bool:
 
 
 def decoding_config(
-    options: GenerationOptions,
-    end_token_ids: Sequence[int] = (),
-    model: LanguageModel | None = None,
+    options: GenerationOptions, end_token_ids: Sequence[int], model: LanguageModel
 ) -> DecodingConfig:
     """It has no `max_new_tokens`, since each row has a limit of its own."""
-    may_draft = options.draft == "prompt" or model is None or is_exact(model)
+    may_draft = options.draft == "prompt" or is_exact(model)
     config = DecodingConfig(
         repetition_penalty=options.repetition_penalty,
         no_repeat_ngram_size=options.no_repeat_ngram_size,
@@ -92,7 +90,7 @@ class KerasGenerator(KerasEngine[LanguageModel]):
 
     def complete(self, completions: list[Completion], options: GenerationOptions) -> Iterator[None]:
         """Adds tokens until each is done, and yields after each step."""
-        config = decoding_config(options, model=self.model)
+        config = decoding_config(options, (), self.model)
         programs = StepPrograms(self.model, self._runner.programs, config)
         beginnings = self._beginnings_for(completions, programs)
         return Scheduler(programs, beginnings).steps(completions)

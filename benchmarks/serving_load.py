@@ -126,7 +126,7 @@ def main(
         numbers = [b"%d. " % number for number in range(8 * times)]
         several = [number + line for number, line in zip(numbers, lines[:8] * times, strict=True)]
         if chats:
-            turns = [short[:40].decode(errors="ignore").encode()] * (2 * USUAL_TURNS * times - 2)
+            turns = [short[:24].decode(errors="ignore").encode()] * (2 * USUAL_TURNS * times - 2)
             sizes = {f"{8 * times} rows": [conversation([line]) for line in several]}
             longer = [conversation([number, *turns]) for number in numbers[:8]]
             sizes[f"8 rows of {USUAL_TURNS * times} turns"] = longer
@@ -136,7 +136,8 @@ def main(
             sizes[f"8 rows of {len(short) * times} bytes"] = longer
         for name, rows in sizes.items():
             Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
-            before, (_, seconds) = megabytes(), ask(rows)
+            before, (answers, seconds) = megabytes(), ask(rows)
+            assert not (chats and answers[0]["error"]), answers[0]
             print(f"{name}: {seconds:.2f} s, and {megabytes('VmHWM') - before} MB more.")
 
 

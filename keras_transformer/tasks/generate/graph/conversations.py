@@ -66,7 +66,8 @@ def read_conversations(
     errors = tf.where(is_json, errors, _NO_JSON)
     roles = tf.argmax(tf.cast(is_role, tf.int32), 1, tf.int32)
     kept = places_of(tf.equal(tf.gather(errors, rows), ""))
-    return Conversations(*(tf.gather(each, kept) for each in (rows, roles, contents)), errors)
+    rows, roles, contents = (tf.gather(each, kept) for each in (rows, roles, contents))
+    return Conversations(rows, roles, contents, errors)
 
 
 def first_flagged(strings: Tensor, flags: Tensor, owners: Tensor, like: Tensor) -> Tensor:

@@ -20,11 +20,7 @@ from keras_transformer.tasks.generate.beginnings import Beginnings
 from keras_transformer.tasks.generate.completion import Completion
 from keras_transformer.tasks.generate.groups import LEAST_SAVING
 from keras_transformer.tasks.generate.programs import StepPrograms
-from keras_transformer.tasks.generate.scheduler import (  # noqa: F401
-    BATCH_SLOTS,
-    FEWEST_SLOTS,
-    Scheduler,
-)
+from keras_transformer.tasks.generate.scheduler import Scheduler
 from keras_transformer.tasks.keras_engine import KerasEngine, Runner
 from keras_transformer.tokenizers.vocabulary import Vocabulary
 

@@ -6,7 +6,7 @@ Costs are counted in tokens of a prompt that could be read in the same time.
 import tensorflow as tf
 
 from keras_transformer.backend.basics import Tensor
-from keras_transformer.tasks.generate.keras_engine import BATCH_SLOTS, FEWEST_SLOTS
+from keras_transformer.tasks.generate.scheduler import BATCH_SLOTS, FEWEST_SLOTS
 from keras_transformer.tokenizers.graph.strings import count_by_row
 from keras_transformer.tokenizers.graph.vectors import places_of
 

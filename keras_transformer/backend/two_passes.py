@@ -42,7 +42,7 @@ class TwoPasses:
         calls: Calls,
     ) -> None:
         self._watched = watched
-        ends = []
+        ends: list[Any] = []
 
         def both_passes(*inputs: Tensor) -> None:
             sources = [inputs[place] for place in watched]

@@ -116,7 +116,7 @@ def kind_of(layer: keras.Layer) -> Hashable:
     return _described(layer, {id(each): place for place, each in enumerate(layer.variables)})
 
 
-def _described(value: Any, places: dict[int, int]) -> Hashable:
+def _described(value: Any, places: dict[int, int]) -> Any:
     """What is not known to be harmless counts by its identity, and so at worst costs a trace."""
     if value is None or isinstance(value, str | int | float):
         return value

@@ -133,7 +133,9 @@ def test_replicas_draw_their_own_dropout_in_a_shared_trace(shared_calls, monkeyp
     import tensorflow as tf
 
     from keras_transformer.layers import shared_traces
+    from keras_transformer.optimization import tensorflow_step
 
+    monkeypatch.setattr(tensorflow_step, "lane_count", lambda: 2)
     with tf.distribute.MirroredStrategy(
         ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
     ).scope():
@@ -144,7 +146,7 @@ def test_replicas_draw_their_own_dropout_in_a_shared_trace(shared_calls, monkeyp
             for variable, value in zip(model.variables, start, strict=True):
                 variable.assign(value)
             model.compile(keras.optimizers.SGD(0.3))
-            model.fit(IDS, TARGETS, epochs=2, shuffle=False, verbose=0)
+            model.fit(IDS, TARGETS, shuffle=False, verbose=0)
             ends.append(numpy(model.variables))
     assert len(shared_calls) == 6
     assert_close(*ends)

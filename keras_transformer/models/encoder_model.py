@@ -136,7 +136,8 @@ class EncoderModel(StackModel):
 
         They are those of a call, but the last layer computes no other rows.
         """
-        if not self._treats_rows_apart():  # A subclass's `call` or a regularizer sees them all.
+        # A subclass's `call` or a regularizer sees them all.
+        if type(self.encoder_layers[-1]) is not EncoderLayer or not self._treats_rows_apart():
             return rows_at(self(inputs, training=training), places)
         return self.encoder_stack.at(places, self._tokens(inputs), training)
 

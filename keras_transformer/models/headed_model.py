@@ -68,7 +68,8 @@ class HeadedModel(BaseModel):
     ) -> Tensor:
         """Float32 (batch, kinds · width), of the real tokens at which any `is_pooled` is True."""
         mask = all_of(self.encoder.compute_mask(inputs), is_pooled)
-        if tuple(kinds) != ("first",):
+        # Only a call of the encoder casts its weights to a precision of its own.
+        if tuple(kinds) != ("first",) or self.compute_dtype != self.encoder.compute_dtype:
             states = self.encoder(inputs, training=training)
             return ops.concatenate([pool(states, mask, kind) for kind in kinds], axis=1)
         rows = inputs["token_ids"] if isinstance(inputs, Mapping) else inputs

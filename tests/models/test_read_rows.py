@@ -79,3 +79,20 @@ def test_a_subclass_and_a_regularizer_still_see_every_state():
     model = kt.SequenceClassifier(body, 2)
     expected = model.output_dense(body(IDS[:1])[:, 0]), body.losses
     assert_close((model(IDS[:1]), model.losses), expected)
+
+
+def test_a_last_layer_of_the_users_still_sees_every_state():
+    class Reversed(kt.EncoderLayer):
+        def call(self, inputs, **options):
+            return keras.ops.flip(super().call(inputs, **options), 1)
+
+    body = encoder()
+    body.encoder_layers[-1].__class__ = Reversed
+    model = kt.SequenceClassifier(body, 2)
+    assert_close(model(IDS[:1]), model.output_dense(body(IDS[:1])[:, 0]))
+
+
+def test_an_encoder_keeps_its_precision_under_a_head_with_another():
+    body = encoder()
+    model = kt.SequenceClassifier(body, 2, dtype="mixed_bfloat16")
+    assert_close(model(IDS[:1]), model.output_dense(body(IDS[:1])[:, 0]), 1e-6)

@@ -168,6 +168,11 @@ class SeveralLabels(OneLabel):
             raise InputError(
                 f"The targets must have shape (batch, {self.num_labels}), not {targets.shape}."
             )
+        if targets.shape[1] is None:  # A single column would be spread over all labels.
+            rows, columns = ops.shape(targets)
+            message = f"The targets must have {self.num_labels} columns, but differ by "
+            check_at_most(abs(columns - self.num_labels), 0, message)
+            targets = ops.reshape(targets, (rows, self.num_labels))  # It fails under XLA too.
         return targets, self._checked(targets, self.real_targets(inputs, targets))
 
     def _checked(self, targets: Tensor, is_real: Tensor) -> Tensor:

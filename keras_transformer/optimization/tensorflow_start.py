@@ -48,6 +48,7 @@ def _trace_for_all_sizes(model: keras.Model, function: Callable, spec: Any) -> N
         return
     if all(each.shape.is_fully_defined() for each in specs):
         return
-    # A metric or an embedder may need a size that is left open. Keras then traces for the batch.
-    with contextlib.suppress(TypeError, ValueError):
+    # A user's code may need a size that is left open, and say so in any way. Keras then traces
+    # for the batch, where a real fault shows again.
+    with contextlib.suppress(Exception):
         tf.function(lambda batch: function([batch]), autograph=False).get_concrete_function(spec)

@@ -99,9 +99,10 @@ def _added(nests: list) -> Any:
 
 def _sharing_traces(objective: Objective, lanes: int = 1) -> contextlib.AbstractContextManager:
     """A user's own `call` might take a gradient itself, and so need second derivatives."""
-    is_ours = type(objective.model).call.__module__.startswith("keras_transformer.")
-    layers = objective.model._flatten_layers() if is_ours else []
-    blocks = [layer for layer in layers if isinstance(layer, Block)]
+    layers = objective.model._flatten_layers()
+    modules = (type(each).call.__module__ for each in layers if isinstance(each, keras.Model))
+    is_ours = all(module.startswith(("keras_transformer.", "keras.")) for module in modules)
+    blocks = [layer for layer in layers if is_ours and isinstance(layer, Block)]
     calls = Calls(inline=objective.fixed_shapes or has_gpu(), in_one_thread=lanes > 1)
     return sharing_traces(blocks, calls)
 

@@ -64,8 +64,9 @@ class Adaptation(NamedTuple):
                 updates[path] = Factors(ops.convert_to_numpy(down), ops.convert_to_numpy(up), scale)
 
         def has_changed(weight: keras.Variable) -> bool:
-            is_unfrozen = weight.trainable and id(weight) in inside and not is_factor(weight)
-            return is_unfrozen or base.has_changed(weight)
+            if id(weight) not in inside:  # If only the encoder got LoRA, no head was kept.
+                return id(weight) not in base.originals or base.has_changed(weight)
+            return (weight.trainable and not is_factor(weight)) or base.has_changed(weight)
 
         changed = [
             path

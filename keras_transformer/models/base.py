@@ -80,7 +80,7 @@ class BaseModel(FittingModel):
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
         """Keras's `load_weights`. The file has any LoRA merged in, so the model's starts anew."""
         super().load_weights(*args, **kwargs)
-        self._base = self._merged = None
+        self._base = self._body()._base = self._merged = None
         for layer in projections_of(self).values():
             if layer.lora_enabled and not ops.convert_to_numpy(factors_of(layer).up).any():
                 redraw_down(layer)
@@ -171,9 +171,16 @@ def base_of(model: BaseModel) -> Base:
     return model._base or Base.of(model, model._body())
 
 
-def unmerged_adaptation(model: BaseModel) -> Adaptation | None:
-    """What `enable_lora` or an adapter has made of the model, if anything."""
-    return Adaptation.of(model, model._body(), model._base) if model._base else None
+def known_adaptation(model: BaseModel) -> Adaptation | None:
+    """What LoRA has made of the model or of its encoder, or else what is known to be merged in."""
+    if base := model._base or model._body()._base:
+        return Adaptation.of(model, model._body(), base)
+    is_as_loaded = model._merged and model._merged.checksum == checksum_of(model._body().weights)
+    return model._merged.adaptation if model._merged and is_as_loaded else None
+
+
+def has_merged_adapter(model: BaseModel) -> bool:
+    return model._merged is not None
 
 
 def note_merged(model: BaseModel, adaptation: Adaptation) -> None:
@@ -183,14 +190,12 @@ def note_merged(model: BaseModel, adaptation: Adaptation) -> None:
 
 def adaptation_of(model: BaseModel) -> Adaptation:
     """The model's LoRA, or else the one that its folder kept beside the merged weights."""
-    adaptation = unmerged_adaptation(model)
+    adaptation = known_adaptation(model)
     if not adaptation and model._merged:
-        if model._merged.checksum != checksum_of(model._body().weights):
-            raise InputError(
-                "This model has changed since it was loaded, so the adapter that is merged into "
-                "it no longer describes it. Load it again."
-            )
-        adaptation = model._merged.adaptation
+        raise InputError(
+            "This model has changed since it was loaded, so the adapter that is merged into "
+            "it no longer describes it. Load it again."
+        )
     updates = adaptation.updates.values() if adaptation else ()
     if lora_layers(model) and not any(update.down.any() for update in updates):
         raise InputError(

@@ -15,7 +15,13 @@ from keras_transformer.errors import InputError, check_type, writing_to
 from keras_transformer.files import PathLike, has_content, local_path, replacing_folder
 from keras_transformer.layers.lora import Factors
 from keras_transformer.models.adaptation import Adaptation, Base
-from keras_transformer.models.base import BaseModel, adaptation_of, base_of, set_adapter
+from keras_transformer.models.base import (
+    BaseModel,
+    adaptation_of,
+    base_of,
+    has_merged_adapter,
+    set_adapter,
+)
 from keras_transformer.models.classifiers import LabelModel
 from keras_transformer.models.encoder_model import EncoderModel
 from keras_transformer.models.headed_model import HeadedModel
@@ -131,6 +137,11 @@ def read_adapter(model: keras.Model, folder: PathLike, config: Mapping[str, Any]
     names, repository = Names(model, config), Repository(folder)
     adapter, base = Adapter(repository), base_of(model)
     adapter.rename(names.short)
+    if has_merged_adapter(model) and adapter.facts.get("base_checksum", "") != base.checksum:
+        raise InputError(
+            f"This model has an adapter merged in, which cannot be taken out, so {folder} would "
+            "come on top of it. Load the adapter into the model that the training began with."
+        )
     with repository.refusing():
         _check_labels(model, adapter)
         updates = _our_updates(model, adapter, names)

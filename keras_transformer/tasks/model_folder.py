@@ -19,7 +19,7 @@ from keras_transformer.backend.hardware import assign
 from keras_transformer.errors import InputError, check_choice
 from keras_transformer.files import draft_folder, flush_folder
 from keras_transformer.models.adaptation import Adaptation
-from keras_transformer.models.base import note_merged, unmerged_adaptation
+from keras_transformer.models.base import known_adaptation, note_merged
 from keras_transformer.models.copies import is_plain, portable_copy
 from keras_transformer.models.language_model import LanguageModel
 from keras_transformer.tasks.folder import (
@@ -121,7 +121,7 @@ def _as_stored(model: keras.Model) -> keras.Model:
 
 
 def _write_model(path: Path, model: keras.Model, tokenizer: Vocabulary) -> None:
-    adaptation, model = unmerged_adaptation(model), _as_stored(model)
+    adaptation, model = known_adaptation(model), _as_stored(model)
     with draft_folder(path.parent) as parts, zipfile.ZipFile(path, "w") as archive:
         _check_room(parts, model)
         # Keras would zip in memory, which takes as much again as the weights.

@@ -78,8 +78,8 @@ class Checkpoints(StepCallback):
             raise InputError(f"The workers see different checkpoints: share {self._store.folder}.")
         if step:
             with strategy.scope() if strategy else contextlib.nullcontext():
-                if lora_layers(model) and self._store.base(step) is None:
-                    use_keras_lora(model)  # The first format has no other.
+                if self._store.base(step) is None and not _has_keras_lora(model):
+                    use_keras_lora(model)  # The first format has no other, if it has any.
                 if not model.optimizer.built:
                     model.optimizer.build(model.trainable_variables)
                 self._store.restore(model, step)
@@ -176,8 +176,7 @@ class CheckpointStore:
     @waiting("Saving a checkpoint")
     def save(self, model: Any, step: int) -> None:
         # A run that began with Keras's own LoRA stays in the format that it began in.
-        is_whole = any(map(has_factors_by_head, lora_layers(model).values()))
-        base = [] if is_whole else base_weights(model)
+        base = [] if _has_keras_lora(model) else base_weights(model)
         header: dict[str, Any] = {"format_version": 1, "step": step}
         if base:
             header |= {"format_version": 2, "base": checksum_of(base)}
@@ -279,6 +278,10 @@ class CheckpointStore:
             return {
                 name: archive[name] for name in archive if "/" in name and name.startswith(prefix)
             }
+
+
+def _has_keras_lora(model: Any) -> bool:
+    return any(map(has_factors_by_head, lora_layers(model).values()))
 
 
 def _weights(model: Any, left_out: list[Any]) -> dict[str, Any]:

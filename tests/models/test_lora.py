@@ -145,5 +145,8 @@ def test_a_checkpoint_has_only_what_trains_and_knows_its_base(tmp_path):
         assert sum(key.startswith("weights/") for key in stored) == len(expected)
         assert checkpoints.restore(again := compiled(0)) == 2
         assert_close(again(IDS, training=True), model(IDS, training=True), 0)
+        trained = model.trainable_weights  # The optimizer and the step know only these.
+        checkpoints.restore(model)
+        assert list(map(id, model.trainable_weights)) == list(map(id, trained))
     with pytest.raises(kt.InputError, match="frozen weights are not those"):
         kt.callbacks.Checkpoints(tmp_path / "ours").restore(compiled(1))

@@ -42,9 +42,26 @@ def test_a_stored_run_gives_the_adapter_that_is_merged_into_it(tmp_path):
     kt.load_adapter(model, folder)
     assert_close(model(IDS), tuned.model(IDS), 1e-4)
 
+    with pytest.raises(kt.InputError, match="has an adapter merged in"):
+        tuned.load_adapter(folder)
+    tuned.save(tmp_path / "copy")
+    again = kt.load(tmp_path / "copy").save_adapter(tmp_path / "again")
+    model = kt.load(FIXTURES / ADAPTER_RUN["init_from"]).model.with_labels(tuned.model.labels)
+    kt.load_adapter(model, again)
+    assert_close(model(IDS), tuned.model(IDS), 1e-4)
+
     tuned.model.set_weights([2 * each for each in tuned.model.get_weights()])
     with pytest.raises(kt.InputError, match="has changed since it was loaded"):
         tuned.save_adapter(tmp_path / "other")
+
+
+def test_lora_on_a_classifiers_encoder_gives_an_adapter_with_the_head(tmp_path):
+    model, other = (kt.load(FIXTURES / ADAPTER_RUN["init_from"]).model for _ in range(2))
+    model.encoder.enable_lora(2)
+    for weight in model.trainable_weights:
+        weight.assign(np.random.default_rng(0).normal(0, 0.3, weight.shape))
+    kt.load_adapter(other, kt.save_adapter(model, tmp_path / "adapter"))
+    assert_close(other(IDS), model(IDS), 1e-4)
 
 
 @pytest.mark.slow

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from generators import SIZE, chat_tokenizer
 from helpers import BACKEND, needs_tensorflow, numpy, small_language_model
+from keras import ops
 
 import keras_transformer as kt
+from keras_transformer.decoding import drafts
 from keras_transformer.decoding.logits import draw
 from keras_transformer.tasks.generate import beginnings, programs, scheduler
 from keras_transformer.tasks.generate.batch import Batch
@@ -134,6 +136,17 @@ def test_a_rows_tokens_depend_on_no_other_row_and_no_earlier_call(generator, mon
 )
 def test_so_it_is_with_any_positions_and_any_attention(options, monkeypatch):
     check_random_calls(new_generator(**options), monkeypatch, 3)
+
+
+@pytest.mark.slow
+@grows
+def test_no_draft_cuts_the_cache_of_a_last_row_that_has_padding(monkeypatch):
+    monkeypatch.setattr(drafts, "proposal", lambda text, _, room: text[: ops.minimum(room, 2)])
+    generator = new_generator(attention_method=OwnCache(), num_layers=1)
+    # The context ends the long prompt's output early, and the short one goes on alone.
+    rows = completed(generator, ["J" * 89, "QZX" * 3], max_new_tokens=12)
+    assert len(rows[1].token_ids) > len(rows[0].token_ids) + 2
+    assert_as_without_a_cache(generator.model, rows)
 
 
 @pytest.mark.slow

@@ -28,6 +28,8 @@ class Batch:
         texts = [row.prompt + row.token_ids for row in rows]
         known = ops.convert_to_numpy(cache.count)[:, 0]
         self._unread = _right_aligned([text[n:] for text, n in zip(texts, known, strict=True)])
+        # After a draft the cache is cut to one slot for each token, so it may have no padding.
+        self._drafts = programs.drafts and not cache.shared and cache.slots == known[0]
 
         token_ids = _right_aligned(texts)
         self._width = width = token_ids.shape[1]
@@ -56,8 +58,7 @@ class Batch:
     def step(self) -> None:
         """Gives each row its next token, or with a draft several."""
         programs = self._programs
-        drafts = programs.drafts and not self.cache.shared
-        driver = Driver(self._read, programs.run, programs.rewind if drafts else None)
+        driver = Driver(self._read, programs.run, programs.rewind if self._drafts else None)
         self._state = state = decoding_step(self._state, driver)
         texts = ops.convert_to_numpy(without_nan(SearchResult(state.token_ids, state.scores))[0])
         start, self._width = self._width, int(ops.convert_to_numpy(state.index)) + 1

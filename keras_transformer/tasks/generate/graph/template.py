@@ -123,7 +123,9 @@ class GraphTemplate:
         rows, places = parts.value_rowids(), places_in_rows(parts.value_rowids())
         is_control = tf.equal(places % 2, 1)
         whole = self._tokenizer.encode(joined(parts.values, rows, texts), controls=True)
-        found = tf.reduce_any(whole.values[:, None] == [-1, *self._controls.values()], 1)
+        # A search, since comparing each token with each of a thousand controls takes gigabytes.
+        known = tf.constant([*sorted(self._controls.values()), tf.int32.max])
+        found = tf.equal(tf.gather(known, tf.searchsorted(known, whole.values)), whole.values)
         counts = count_by_row(found, whole.value_rowids(), texts)
         spells_one = tf.not_equal(counts, count_by_row(is_control, rows, texts))
 

@@ -101,7 +101,7 @@ class EmbeddingModel(HeadedModel):
         mask = all_of(ops.cast(is_pooled, "bool"), None if mask is None else mask[:, None])
         if self.pooling == ("first",):
             places = ops.cast(ops.argmax(ops.cast(mask, "int32"), axis=2), "int32")
-            states, length = self.encoder.states_at(inputs, places, training), 1
+            states, length = self._states_at(inputs, places, training), 1
             mask = ops.any(mask, axis=2)
         else:
             states = self.encoder(inputs, training=training)

@@ -9,6 +9,7 @@ from keras import ops
 from keras_transformer.backend.basics import Tensor
 from keras_transformer.errors import check_type
 from keras_transformer.layers.base import KerasOptions
+from keras_transformer.layers.encoder_layer import rows_at
 from keras_transformer.layers.masks import all_of
 from keras_transformer.layers.pooling import pool
 from keras_transformer.models.base import BaseModel
@@ -68,8 +69,7 @@ class HeadedModel(BaseModel):
     ) -> Tensor:
         """Float32 (batch, kinds · width), of the real tokens at which any `is_pooled` is True."""
         mask = all_of(self.encoder.compute_mask(inputs), is_pooled)
-        # Only a call of the encoder casts its weights to a precision of its own.
-        if tuple(kinds) != ("first",) or self.compute_dtype != self.encoder.compute_dtype:
+        if tuple(kinds) != ("first",):
             states = self.encoder(inputs, training=training)
             return ops.concatenate([pool(states, mask, kind) for kind in kinds], axis=1)
         rows = inputs["token_ids"] if isinstance(inputs, Mapping) else inputs
@@ -77,7 +77,13 @@ class HeadedModel(BaseModel):
         if mask is not None:  # Padding or a prompt may come first.
             places += ops.cast(ops.argmax(ops.cast(mask, "int32"), axis=1), "int32")[:, None]
             mask = ops.any(mask, axis=1, keepdims=True)
-        return pool(self.encoder.states_at(inputs, places, training), mask, "first")
+        return pool(self._states_at(inputs, places, training), mask, "first")
+
+    def _states_at(self, inputs: Any, places: Tensor, training: bool | None) -> Tensor:
+        """The encoder's `states_at`. Only its call casts its weights to a precision of its own."""
+        if self.compute_dtype != self.encoder.compute_dtype:
+            return rows_at(self.encoder(inputs, training=training), places)
+        return self.encoder.states_at(inputs, places, training)
 
     def _input_mask(self, inputs: Any) -> Tensor | None:
         return self.encoder.compute_mask(inputs)

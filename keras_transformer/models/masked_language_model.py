@@ -160,7 +160,7 @@ class MaskedLanguageModel(HeadedModel):
             return self.encoder(inputs, training=training)
         # A graph cannot refuse a column that is not there, and XLA would take another.
         inside = ops.clip(places, 0, ops.shape(ops.convert_to_tensor(inputs["token_ids"]))[1] - 1)
-        states = self.encoder.states_at(inputs, inside, training)
+        states = self._states_at(inputs, inside, training)
         factor = ops.where(ops.equal(places, inside), 1.0, float("nan"))
         return states * ops.cast(ops.expand_dims(factor, 2), states.dtype)
 

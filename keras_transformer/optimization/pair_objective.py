@@ -100,7 +100,6 @@ class PairObjective(Objective):
         super().__post_init__()
         check_choice("similarity", self.similarity, SIMILARITIES)
         check_positive(scale=self.scale)
-        self.lengths_vary = True
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("similarity", "scale", "accumulation_steps")}

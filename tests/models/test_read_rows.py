@@ -96,3 +96,9 @@ def test_an_encoder_keeps_its_precision_under_a_head_with_another():
     body = encoder()
     model = kt.SequenceClassifier(body, 2, dtype="mixed_bfloat16")
     assert_close(model(IDS[:1]), model.output_dense(body(IDS[:1])[:, 0]), 1e-6)
+    packed = {"token_ids": IDS[:1], "pooling_mask": np.arange(6)[None, None] >= 2}
+    model = kt.EmbeddingModel(body, pooling="first", dtype="mixed_bfloat16")
+    assert_close(model(packed), body(IDS[:1])[:, 2:3], 1e-6)
+    model = kt.MaskedLanguageModel(body, dtype="mixed_bfloat16")
+    found = model({"token_ids": IDS[:1], "mask_positions": np.array([[2]])})
+    assert_close(found, model(IDS[:1])[:, 2:3], 1e-5)

@@ -49,11 +49,17 @@ def mask_tokens(
     check_positive(rate=rate)
     if rate > 1:
         raise InputError(f"`rate` must be a share of at most 1, but is {rate}.")
+    if not isinstance(special_ids, Iterable):
+        raise InputError(f"`special_ids` must be a list of ids, but is {special_ids!r:.80}.")
     special = np.unique([mask_id, *special_ids])
     if special.dtype.kind not in "iu":
         raise InputError(f"`special_ids` must be whole numbers, but are {special_ids!r:.80}.")
-    # RandomState's stream is frozen, so a run resumes exactly under any NumPy.
-    chance: Any = np.random if seed is None else np.random.RandomState(seed)
+    try:  # RandomState's stream is frozen, so a run resumes exactly under any NumPy.
+        chance: Any = np.random if seed is None else np.random.RandomState(seed)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"`seed` must be whole numbers from 0 to 2**32 - 1, but is {seed!r:.80}."
+        ) from None
 
     is_text = ~np.isin(ids, special)
     order = np.where(is_text, chance.random_sample(ids.shape), 1).argsort(axis=1, kind="stable")

@@ -116,6 +116,8 @@ def test_bad_input_is_named_or_in_a_graph_gives_nan():
         (lambda: kt.mask_tokens([[5], [5, 6]], **SPECIAL), "`token_ids` must be"),
         (lambda: kt.mask_tokens([["a"]], **SPECIAL), "`token_ids` must be"),
         (lambda: kt.mask_tokens(IDS, **SPECIAL, rate=15), "`rate`"),
+        (lambda: kt.mask_tokens(IDS, **SPECIAL, seed=-1), "`seed`"),
+        (lambda: kt.mask_tokens(IDS, **SPECIAL | {"special_ids": 0}), "`special_ids`"),
         (lambda: kt.mask_tokens(IDS, **SPECIAL | {"mask_id": 20}), "`mask_id`"),
         (lambda: kt.mask_tokens(IDS, **SPECIAL | {"special_ids": ["[CLS]"]}), "`special_ids`"),
     ]:

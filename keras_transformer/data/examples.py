@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -92,8 +91,8 @@ def read_labelled(
             if label is not None and str(label).strip():
                 first_unlabelled = first_unlabelled or f"{record.where} has {label!r}"
                 label, unlabelled = None, unlabelled + 1
-        elif has_commas and isinstance(label, str):
-            label = re.sub(r"^(\s*[-+]?\d++),(?=\d++\s*$)", r"\1.", label)
+        elif has_commas:
+            label = labels.with_decimal_point(label)
         yield (*(column.text(record) for column in texts), label)
     last = texts[0].text(record).strip() if record and are_numbers else ""
     if last.rstrip(":").casefold() in _TOTALS:

@@ -104,6 +104,12 @@ def has_decimal_comma(value: Any) -> bool:
     return bool(is_text and _DECIMAL_COMMA.fullmatch(value) and not _THOUSANDS.fullmatch(value))
 
 
+def with_decimal_point(value: Any) -> Any:
+    """For a column that has decimal commas elsewhere, so that `4,750` has one too."""
+    has_comma = isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value)
+    return value.replace(",", ".") if has_comma else value
+
+
 def looks_like_number(value: Any) -> bool:
     """However it is written, such as `4,75` or `12%`."""
     return bool(_NUMBER.fullmatch(str(value).strip()))

@@ -192,6 +192,7 @@ def test_a_batch_is_a_function_of_the_seed_and_the_step(embedder):
     ("examples", "message"),
     [
         (["a text"], "must be .anchor, positive."),
+        ([("a", "b", ["c", "d"])], "with any negatives after those"),
         ([("a", 1)], "must be .anchor, positive."),
         ([("a", "b", "4.5"), ("c", "d", "1")], "A score must be a number"),
         ([("a", "b", 4.5), ("c", "d", "e")], "Some pairs have a score"),
@@ -266,6 +267,9 @@ A, B, C = "The dogs ran.", "Two cats sat.", "Zola met her."
             (A, B, C, A),
         ),
         (f"score;sentence2;sentence1;genre\n4,5;{B};{A};news", None, (A, B, 4.5)),
+        (f"sentence1;sentence2;score\n{A};{B};4,750\n{A};{C};3,8", None, (A, B, 4.75)),
+        (f"query,answer,year\n{A},{B},2019", None, (A, B)),
+        (f"query,answer\nXK-17,{B}", ("query", "answer"), ("XK-17", B)),
         (f"question1,question2,label\n{A},{B},1\n{A},{C},0", None, (A, B, 1.0)),
         (f"text1,text2,score\n{A},{B},NA\n{A},{C},2", None, (A, B, None)),
         (f"{A},{B}", None, (A, B)),
@@ -291,6 +295,12 @@ def test_a_record_may_list_its_negatives(tmp_path):
         ("anchor,positive,negative", [17, 4], None, "may be ids"),
         ("anchor,positive,negative", ["d17", "d4"], None, "neither a score nor"),
         ("anchor,positive,is_duplicate", [0, 1], None, r"\['is_duplicate'\] beside"),
+        ("query,passage,is_selected", [0, 1], None, r"\['is_selected'\] beside"),
+        ("question,answer,correct", [True, False], None, r"\['correct'\] beside"),
+        ("question,answer,wrong_answer", [C], None, r"\['wrong_answer'\] beside"),
+        ("query,positive,negatives", [f'"{[A, C]}"', []], None, "lists that are written as text"),
+        ("query,positive,negatives", [np.array([A, C])], None, "lists that are written as text"),
+        ("a,b,negative", [C], ("a", "negative", "b"), "would be learned as the match of 'a'"),
         ("text1,text2,verdict", ["no", "yes"], None, r"\['verdict'\] beside"),
         ("text1,text2,score", [1, 2, "high"], None, "line 4: 'score' is 'high', not a number"),
         ("a,b,c", [1, 2, "high"], "abc", "numbers, but also 'high'"),
@@ -303,6 +313,13 @@ def test_a_third_column_in_doubt_is_refused(header, thirds, columns, message, tm
     table = table_of(tmp_path, "\n".join([header, *(f"{A},{B},{each}" for each in thirds)]))
     with pytest.raises(kt.InputError, match=message):
         list(kt.Corpus.from_pairs(table, columns and tuple(columns)))
+
+
+def test_a_column_of_ids_is_not_taken_for_the_anchors(tmp_path):
+    table = table_of(tmp_path, f"q1,{A},{B}\nq2,{B},{C}")
+    with pytest.raises(kt.InputError, match="'1' holds ids"):
+        list(kt.Corpus.from_pairs(table))
+    assert list(kt.Corpus.from_pairs(table, (2, 3))) == [(A, B), (B, C)]
 
 
 def test_no_held_out_anchor_is_trained_on_in_any_column(embedder, tmp_path):

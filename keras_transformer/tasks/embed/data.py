@@ -150,6 +150,7 @@ def check_one_kind(have_scores: set[bool]) -> None:
 def _check_forms(examples: Sequence[Any]) -> None:
     for each in examples:
         is_row = isinstance(each, tuple | list) and len(each) > 1
+        is_row = is_row and not isinstance(each[-1], tuple | list)  # Negatives are not nested.
         if not (is_row and all(isinstance(a, str) for a in each[: 2 if has_score(each) else None])):
             raise InputError(
                 "`examples` must be (anchor, positive), with any negatives after those, or "

@@ -46,7 +46,9 @@ _SHAPES = list(
 )
 _NEGATIVE = re.compile(r"(?:hard)?neg(?:ative)?s?\d*")
 _ID = re.compile(r"(?i)(?:.*[\s_-])?(?:[a-z]?ids?|idx|index)|\d+|unnamed.*")
-_MAY_JUDGE = re.compile("|".join(("neg", "label", "duplicate", "distance", *SCORE_NAMES)))
+_MAY_JUDGE = re.compile("|".join(("neg", "wrong", "label", "duplicate", "distance", *SCORE_NAMES)))
+_GRADE = re.compile(r"(?i)[-+]?\d(?:[.,]\d+)?|true|false|yes|no|y|n")
+_SPELLED_LIST = re.compile(r"""(?s)\[\s*(?:["'].*["']\s*)?\]""")
 _MOST_CLASSES = 10
 
 
@@ -58,15 +60,17 @@ def read_examples(file: TableFile, columns: Sequence[str] | None) -> Iterator[Ex
     table = _opened(file, columns)
     first, second, *others = table.columns
     for column in (first, second):
-        cells = _cells(table, column)
-        if cells and all(map(labels.looks_like_number, cells)):
-            raise InputError(
-                f"{file.path}: {column.name!r:.60} holds numbers, where an embedder needs texts. "
-                "Choose two texts, and then any negatives or a score, with `columns`."
-            )
+        _check_texts(table, column, is_chosen=columns is not None)
     has_scores = _are_scores(table, others)
+    if not has_scores and _NEGATIVE.fullmatch(name_key(second.name)):
+        raise InputError(
+            f"{file.path}: {second.name!r:.60} would be learned as the match of "
+            f"{first.name!r:.60}. Choose the anchor, its positive, and then any negatives with "
+            "`columns`."
+        )
+    has_commas = has_scores and any(map(labels.has_decimal_comma, _cells(table, others[0])))
     for record in counted_records(table):
-        rest = [_score(others[0], record)] if has_scores else _negatives(others, record)
+        rest = [_score(others[0], record, has_commas)] if has_scores else _negatives(others, record)
         yield first.text(record), second.text(record), *rest
 
 
@@ -113,7 +117,7 @@ def _opened(file: TableFile, columns: Sequence[str] | None) -> Table:
         if len(table.shape) == 3:
             others = []  # It has its score, and anything beside that is a remark.
         elif table.shape in _MATCHES:
-            others = [name for name in others if _MAY_JUDGE.search(name_key(name))]
+            others = [name for name in others if _may_judge(table, name)]
     if others:
         raise InputError(
             f"{file.path} has {others!r:.200} beside {[a.name for a in table.columns]!r:.200}. "
@@ -122,8 +126,42 @@ def _opened(file: TableFile, columns: Sequence[str] | None) -> Table:
     return table
 
 
+def _may_judge(table: Table, name: str) -> bool:
+    """Whether a column may say that some pairs do not match, as one of 0 and 1 does."""
+    cells = [record.fields.get(name) for record in table.sample]
+    filled = [str(cell).strip() for cell in cells if not labels.is_missing_number(cell)]
+    has_grades = bool(filled) and all(map(_GRADE.fullmatch, filled))
+    return has_grades or bool(_MAY_JUDGE.search(name_key(name)))
+
+
+def _check_texts(table: Table, column: Column, is_chosen: bool) -> None:
+    """For a pair's first or second column. Codes count as texts only if the user chose them."""
+    cells = _cells(table, column)
+    are_numbers = bool(cells) and all(map(labels.looks_like_number, cells))
+    if are_numbers or (holds_ids(cells) and not is_chosen):
+        raise InputError(
+            f"{table.path}: {column.name!r:.60} holds {'numbers' if are_numbers else 'ids'}, where "
+            "an embedder needs texts. Choose two texts, and then any negatives or a score, with "
+            "`columns`."
+        )
+    _check_not_lists(table, column)
+
+
+def _check_not_lists(table: Table, column: Column) -> None:
+    """pandas writes a list into a cell as Python or NumPy prints it, which may leave items out."""
+    cells = [str(cell).strip() for cell in _cells(table, column)]
+    if cells and all(map(_SPELLED_LIST.fullmatch, cells)):
+        raise InputError(
+            f"{table.path}: the column {column.name!r:.60} has lists that are written as text, "
+            f"such as {cells[0]:.60}. Give each positive a row and each negative a column, or "
+            "keep lists of negatives in JSON Lines or Parquet."
+        )
+
+
 def _are_scores(table: Table, columns: list[Column]) -> bool:
     """Whether the columns after the two texts are one of scores, or else all of negatives."""
+    for column in columns:
+        _check_not_lists(table, column)
     kinds = [_holds_scores(table, column) for column in columns]
     if any(kinds) and len(kinds) > 1:
         raise InputError(
@@ -176,8 +214,8 @@ def _cells(table: Table, column: Column) -> list[Any]:
     return [cell for cell in cells if not labels.is_blank(cell)]
 
 
-def _score(column: Column, record: Record) -> float | None:
-    cell = column.value(record)
+def _score(column: Column, record: Record, has_commas: bool) -> float | None:
+    cell = labels.with_decimal_point(column.value(record)) if has_commas else column.value(record)
     try:
         return None if labels.is_missing_number(cell) else labels.score_of(cell)
     except InputError:

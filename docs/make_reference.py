@@ -24,7 +24,7 @@ from keras_transformer.cli.commands import COMMANDS
 ROOT = Path(__file__).parents[1]
 # Public methods return these, but they are not names in `keras_transformer`.
 RESULT_TYPES = """AttentionMaps Chat Entity Evaluation Hypothesis LabelReport LabelScores MaskedLoss
-    Perplexity Prediction ScoreReport SearchResult""".split()
+    Perplexity Prediction RetrievalReport ScoreReport SearchResult""".split()
 INTRODUCTION = """# Reference
 
 This page lists everything that is public. Anything else in the package may change in any release.

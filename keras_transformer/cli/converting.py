@@ -86,6 +86,7 @@ def export(
     format: Literal["saved-model", "ctranslate2", "transformers", "peft"] = "saved-model",
     quantization: Literal["float32", "int8"] = "float32",
     probes: Path | None = None,
+    chat: bool | None = None,
     flags: Annotated[AllFlags, UNPREFIXED] = AllFlags(),  # noqa: B008
 ) -> None:
     """Export for TF Serving or CTranslate2, with the model's search or the one given here.
@@ -99,8 +100,9 @@ def export(
         quantization: The type of the weights, for CTranslate2.
         probes: A file of your own texts, one a line, in place of our three. The export is kept only
             if it gives Python's answers for them. An empty file skips the check.
+        chat: With --no-chat, a generator's SavedModel gets no signatures for whole conversations.
     """
-    options = given_options(vars(flags) | {"probes": probes})
+    options = given_options(vars(flags) | {"probes": probes, "chat": chat})
     if format != "ctranslate2" and quantization != "float32":
         raise InputError("`quantization` needs `format=ctranslate2`.")
     if format in ("transformers", "peft") and options:

@@ -1,5 +1,6 @@
 """A versioned SavedModel for TF Serving."""
 
+import inspect
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
@@ -49,6 +50,7 @@ def export_saved_model(
         probes: Texts on which a task's export must give Python's answers, or it is not kept. By
             default three of ours; an empty list skips the check.
         **options: Search and text options, in place of a translator's or a generator's own.
+            With `chat=False`, a generator gets no signatures for whole conversations.
     """
     if not isinstance(translator, Task | keras.Model):
         kind = type(translator).__name__
@@ -105,11 +107,17 @@ def _task_graph(task: Task[Any], options: dict[str, Any]) -> tuple[Task[Any], "G
 
     if not (serving := part_of(task, "serving")):
         raise InputError(f"The task {task.name} has no SavedModel.")
+    own = {
+        name: options[name]
+        for name in inspect.getfullargspec(serving.signatures).kwonlyargs
+        if name in options
+    }
+    options = {name: value for name, value in options.items() if name not in own}
     if fixed := [name for name in options if name not in getattr(serving, "OPTIONS", options)]:
         raise InputError(f"`{fixed[0]}` is no option for a SavedModel that is to {task.name}.")
     task = as_exported(task, options)
     model, tokenizer = task.model, graph_tokenizer(task.tokenizer)
-    return task, task_graph(model, tokenizer, serving.signatures(task, model, tokenizer))
+    return task, task_graph(model, tokenizer, serving.signatures(task, model, tokenizer, **own))
 
 
 def _as_next_version(draft: Path) -> Path:

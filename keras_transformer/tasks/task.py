@@ -58,6 +58,7 @@ class Parts(NamedTuple):
         trainer: Its `Trainer`.
         serving: A module with `signatures(task, model, graph_tokenizer)`, which a SavedModel
             serves. Its `OPTIONS`, if it has any, are the only ones that an export may change.
+            Any keyword-only arguments of `signatures` are further options of that export.
         exporting: A module with any of `to_ctranslate2(task)`, which gives a `Conversion`;
             `to_transformers(task, files)`, which gives the files to add or replace; and
             `difference(task, export, texts)`, which says how an export's answers differ, if so.

@@ -255,8 +255,10 @@ def test_a_template_that_does_more_to_conversations_still_serves_one_message(gen
     """The export then has the signatures of earlier releases, and loads as theirs do."""
     dated = chat_tokenizer("{{ strftime_now('%d %b %Y') }}" + QWEN_3)
     python = kt.Generator(generator.model, dated, max_new_tokens=5, temperature=0.7, draft="none")
-    with pytest.warns(UserWarning, match="no signature chat.*</think>"):
-        folder = kt.export_saved_model(python, tmp_path, probes=())
+    with pytest.raises(kt.InputError, match="on conversations.*</think>.*`chat=False`"):
+        kt.export_saved_model(python, tmp_path)
+    assert not list(tmp_path.iterdir())
+    folder = kt.export_saved_model(python, tmp_path, probes=(), chat=False)
     today, loaded, prompts = datetime.date.today(), kt.load(folder), [[user("a")], [user(TYPED)]]
     found, expected = (each.generate(prompts, temperature=0) for each in (loaded, python))
     assert found == expected or datetime.date.today() != today

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ from keras_transformer.tasks.generate.generator import Generator
 from keras_transformer.tasks.generate.graph import probes
 from keras_transformer.tasks.generate.graph.conversations import questions, read_conversations
 from keras_transformer.tasks.generate.graph.search import Settings, continued
-from keras_transformer.tasks.generate.graph.template import Prompts
+from keras_transformer.tasks.generate.graph.template import GraphTemplate, Prompts
 from keras_transformer.tasks.generate.graph.text import OutputText, copies, plain_prompts
 from keras_transformer.tasks.generate.keras_engine import decoding_config
 from keras_transformer.tasks.task import Signature
@@ -36,7 +35,7 @@ Encoder = Callable[[Tensor], Prompts]
 
 
 def signatures(
-    task: Generator, model: LanguageModel, tokenizer: GraphJsonTokenizer
+    task: Generator, model: LanguageModel, tokenizer: GraphJsonTokenizer, *, chat: bool = True
 ) -> dict[str, Signature]:
     writer = _Writer(task, model, tokenizer)
 
@@ -47,7 +46,7 @@ def signatures(
         write = writer.by_row if options else writer.greedily
         return Signature(functools.partial(write, encode), {name: "string"} | options, _WARM_UP)
 
-    question, conversation = _chat_encoders(task.chat_template, tokenizer)
+    question, conversation = _chat_encoders(task.chat_template, tokenizer, chat)
     served = {
         "serving_default": signature(question or plain, "text", {}),
         "generate": signature(plain, "prompt", _ROW_OPTIONS),
@@ -59,30 +58,35 @@ def signatures(
 
 
 def _chat_encoders(
-    template: ChatTemplate | None, tokenizer: GraphJsonTokenizer
+    template: ChatTemplate | None, tokenizer: GraphJsonTokenizer, chat: bool
 ) -> tuple[Encoder | None, Encoder | None]:
-    """For a message from the user, and for a JSON list of messages, if a graph can follow those."""
+    """For a message from the user, and with `chat` for a JSON list of messages."""
     if template is None:
         return None, None
+    if not chat:
+        graph = _template_for_questions(template, tokenizer)
+        return lambda texts: graph.encode(questions(texts)), None
     try:
         encode = _traced_once(probes.for_conversations(template, tokenizer).encode)
-    except InputError as refusal:
-        try:
-            graph = probes.for_questions(template, tokenizer)
-        except InputError as error:
-            raise InputError(
-                f"A SavedModel cannot reproduce this chat template. {error} Serve the model from "
-                "Python."
-            ) from None
-        warnings.warn(
-            "The SavedModel gets no signature chat, since it cannot reproduce this chat template "
-            f"on conversations. {refusal} Single messages and plain prompts are still served.",
-            stacklevel=2,
-        )
-        return lambda texts: graph.encode(questions(texts)), None
+    except InputError as error:
+        _template_for_questions(template, tokenizer)  # If this fails too, the advice is another.
+        raise InputError(
+            f"A SavedModel cannot reproduce this chat template on conversations. {error} With "
+            "`chat=False` it serves single messages and plain prompts."
+        ) from None
     keys = probes.refused_keys(template)
     conversation = _traced_once(lambda texts: encode(read_conversations(texts, *keys)))
     return lambda texts: encode(questions(texts)), conversation
+
+
+def _template_for_questions(template: ChatTemplate, tokenizer: GraphJsonTokenizer) -> GraphTemplate:
+    try:
+        return probes.for_questions(template, tokenizer)
+    except InputError as error:
+        raise InputError(
+            f"A SavedModel cannot reproduce this chat template. {error} Serve the model from "
+            "Python."
+        ) from None
 
 
 class _Writer:

@@ -98,32 +98,39 @@ class Programs:
         self._programs: dict[Hashable, Callable[..., Any]] = {}
 
     def get(
-        self, key: Hashable, function: Callable[..., Any], inputs: Sequence[Input], xla: bool
+        self,
+        key: Hashable,
+        function: Callable[..., Any],
+        inputs: Sequence[Input],
+        xla: bool,
+        has_large_ops: bool = False,
     ) -> Callable[..., Any]:
-        """A function of such tensors, compiled once for each key."""
+        """A function of such tensors, compiled once for each key.
+
+        On a CPU its ops run one by one, unless they are large enough to hand between threads.
+        """
         weights = self._model.weights
         if len(weights) != len(self._weights) or any(map(operator.is_not, weights, self._weights)):
             self._weights, self._programs = weights, {}  # `quantize` and LoRA bring new ones.
         programs = dict(self._programs)  # Other threads may be here too, so we change a copy.
-        program = programs.pop((key, xla), None) or _compiled(function, weights, inputs, xla)
+        program = programs.pop((key, xla), None)
+        program = program or _compiled(function, weights, inputs, xla, has_large_ops)
         self._programs = dict([*programs.items(), ((key, xla), program)][-MOST_PROGRAMS:])
         return program
 
 
-@contextlib.contextmanager
-def _executor() -> Iterator[None]:
-    """On a CPU, runs ops one by one: those of decoding are too small to hand between threads."""
-    with tf.experimental.function_executor_type("" if has_gpu() else "SINGLE_THREADED_EXECUTOR"):
-        yield
-
-
 def _compiled(
-    function: Callable[..., Any], weights: list[keras.Variable], inputs: Sequence[Input], xla: bool
+    function: Callable[..., Any],
+    weights: list[keras.Variable],
+    inputs: Sequence[Input],
+    xla: bool,
+    has_large_ops: bool,
 ) -> Callable[..., Any]:
     if BACKEND == "torch":
         return torch.no_grad()(lambda *arrays: function(*map(keras.ops.convert_to_tensor, arrays)))
     if BACKEND == "tensorflow":
-        return xla_function(function) if xla else _tensorflow_graph(function, inputs)
+        executor = "" if has_large_ops or has_gpu() else "SINGLE_THREADED_EXECUTOR"
+        return xla_function(function) if xla else _tensorflow_graph(function, inputs, executor)
 
     @jax.jit  # It would otherwise compile the weights of the first call in as constants.
     def pure(values: list[Tensor], *arrays: Tensor) -> Any:
@@ -133,19 +140,21 @@ def _compiled(
     return lambda *arrays: pure([weight.value for weight in weights], *arrays)
 
 
-def _tensorflow_graph(function: Callable[..., Any], inputs: Sequence[Input]) -> Callable[..., Any]:
+def _tensorflow_graph(
+    function: Callable[..., Any], inputs: Sequence[Input], executor: str
+) -> Callable[..., Any]:
     signature = [
         tf.TensorSpec([None, None], each)
         if isinstance(each, str)
         else tf.TensorSpec(each.shape, each.dtype)
         for each in inputs
     ]
-    with _executor():
+    with tf.experimental.function_executor_type(executor):
         traced = tf.function(lambda *arrays: function(*arrays), signature, autograph=False)
         graph = traced.get_concrete_function()
     weights = graph.captured_inputs
 
-    @_executor()
+    @tf.experimental.function_executor_type(executor)
     def call(*arrays: Tensor) -> Any:
         if not tf.executing_eagerly():
             return graph(*arrays)

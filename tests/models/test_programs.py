@@ -15,7 +15,7 @@ IDS = np.array([[5, 6, 7]], "int32")
 def compilations(monkeypatch):
     """For each program that is made, whether it is XLA's."""
     made, compiled = [], compiling._compiled
-    monkeypatch.setattr(compiling, "_compiled", lambda *a: made.append(a[-1]) or compiled(*a))
+    monkeypatch.setattr(compiling, "_compiled", lambda *a: made.append(a[3]) or compiled(*a))
     return made
 
 

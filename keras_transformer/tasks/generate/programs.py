@@ -126,7 +126,7 @@ class StepPrograms:
         specs: list[Input] = [ids_spec, ids_spec, "int32", count_spec]
         specs += [keras.InputSpec("bool", (size, 1, None)), *self._specs(cache.shared, 1)]
         specs += self._specs([*cache.settled, *cache.layers], size)
-        return self._program(key, _reader(self._model, self._layout), specs)
+        return self._program(key, _reader(self._model, self._layout), specs, bool(cache.shared))
 
     def _specs(self, tensors: Sequence[Tensor], rows: int | None) -> list[keras.InputSpec]:
         specs = []
@@ -138,14 +138,20 @@ class StepPrograms:
         return specs
 
     def _program(
-        self, key: Hashable, function: Callable[..., Any], inputs: Iterable[Input]
+        self,
+        key: Hashable,
+        function: Callable[..., Any],
+        inputs: Iterable[Input],
+        is_of_batch: bool = False,
     ) -> Callable[..., Any]:
         """`Programs` looks for new weights whenever it is asked, and once a call is enough.
 
         It outlives the call, so the function must not refer to that.
         """
         if key not in self._compiled:
-            self._compiled[key] = self._programs.get(key, function, list(inputs), self.fixed_shapes)
+            self._compiled[key] = self._programs.get(
+                key, function, list(inputs), self.fixed_shapes, has_large_ops=is_of_batch
+            )
         return self._compiled[key]
 
 

@@ -75,7 +75,7 @@ class HeadedModel(BaseModel):
         rows = inputs["token_ids"] if isinstance(inputs, Mapping) else inputs
         places = ops.zeros((ops.shape(ops.convert_to_tensor(rows))[0], 1), "int32")
         if mask is not None:  # Padding or a prompt may come first.
-            places += ops.cast(ops.argmax(ops.cast(mask, "int32"), axis=1), "int32")[:, None]
+            places += ops.cast(ops.argmax(ops.cast(mask, "float32"), axis=1), "int32")[:, None]
             mask = ops.any(mask, axis=1, keepdims=True)
         return pool(self._states_at(inputs, places, training), mask, "first")
 

@@ -25,7 +25,7 @@ from keras_transformer.tasks.generate.messages import REASONING_KEYS
 from keras_transformer.tokenizers.graph.json_tokenizer import GraphJsonTokenizer
 from keras_transformer.tokenizers.graph.probes import probe_texts
 
-Chat = list[dict[str, Any]]
+_Probe = list[dict[str, Any]]
 
 _TURNS = (USER, ASSISTANT)
 # A probe text is every message of each of these.
@@ -65,7 +65,7 @@ def _checked(
     template: ChatTemplate,
     tokenizer: GraphJsonTokenizer,
     orders: Sequence[Sequence[int]],
-    chats: list[Chat],
+    chats: list[_Probe],
 ) -> GraphTemplate:
     graph = GraphTemplate(template, learned_layout(template.tokenizer, orders), tokenizer)
     # On another day, so that a template which keeps today's date is found out.
@@ -95,7 +95,7 @@ def _largest_number(template: ChatTemplate) -> int:
     return max((each for each in template.mentions() if isinstance(each, int)), default=0)
 
 
-def _long_message(template: ChatTemplate, roles: Sequence[int]) -> Chat:
+def _long_message(template: ChatTemplate, roles: Sequence[int]) -> _Probe:
     size = min(_largest_number(template), _MOST_CHARACTERS) + 300  # Jinja's `truncate` keeps 255.
     return as_messages(roles, itertools.repeat("a b " * (size // 4)))
 
@@ -120,14 +120,14 @@ def _is_read(template: ChatTemplate, key: str, value: Any) -> bool:
     return before != after
 
 
-def _unless_refused(function: Callable[[Chat], Any], chat: Chat) -> Any:
+def _unless_refused(function: Callable[[_Probe], Any], chat: _Probe) -> Any:
     try:
         return function(chat)
     except InputError:
         return None
 
 
-def _as_tensors(chats: list[Chat]) -> Conversations:
+def _as_tensors(chats: list[_Probe]) -> Conversations:
     messages = [(row, message) for row, chat in enumerate(chats) for message in chat]
     return Conversations(
         rows=tf.constant([row for row, _ in messages]),

@@ -154,6 +154,7 @@ def test_a_published_reranker_scores_pairs_as_in_python(tmp_path):
     assert_same_predictions(engine.classify(*sides), reranker.classify(*sides), 1e-3)
 
 
+@pytest.mark.slow
 def test_a_quantized_model_is_exported_without_probes(tmp_path):
     classifier = classifier_of()
     expected = classifier.classify(SENTENCES)

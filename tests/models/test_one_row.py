@@ -42,7 +42,7 @@ def test_a_large_bfloat16_weight_is_assigned_whole(monkeypatch):
     assert_close(keras.ops.cast(variable, "float32"), values, 0)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*do not support quantization")
 @pytest.mark.parametrize("kind", ["int8", "mixed_bfloat16"])
 def test_one_row_and_drafts_in_other_types(kind):

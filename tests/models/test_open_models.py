@@ -62,6 +62,7 @@ def test_a_row_is_the_same_alone_padded_and_from_the_cache():
     )
 
 
+@pytest.mark.slow
 def test_an_unbuilt_embedder_learns_in_fit_and_is_saved(tmp_path):
     """Each row's frames all point the same way, which names the token to write."""
     layers = [keras.layers.Dense(16), keras.layers.BatchNormalization(momentum=0.5)]

@@ -101,6 +101,7 @@ KNOWN_TO_HAVE_BEEN_SLOW = [
 ]
 
 
+@pytest.mark.slow
 def test_time_is_linear_on_repeated_fragments():
     cases = [*KNOWN_TO_HAVE_BEEN_SLOW, *repeated_fragments(40)]
     assert not [case for case in cases if grows_faster_than_its_length(*case)]

@@ -86,6 +86,7 @@ def test_a_run_without_a_checkpoint_may_start_again_with_another_tokenizer(folde
     assert train(folder, vocabulary_size=310, steps=1).tokenizer.vocabulary_size == 310
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(("score", "best_step"), [(9, 2), (1, 4)])
 def test_the_best_model_competes_on_other_validation_text_and_is_kept(
     score, best_step, finished, folder, tmp_path, monkeypatch

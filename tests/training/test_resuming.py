@@ -92,7 +92,7 @@ def test_the_consistency_loss_begins_at_its_step(train, unbroken, tmp_path):
     assert np.array_equal(*tables[4]) and not np.array_equal(*tables[8])
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(("dropout", "passes"), [(0.0, {False}), (0.1, {True})])
 def test_only_a_model_with_dropout_takes_a_second_pass(
     dropout, passes, train, tmp_path, monkeypatch
@@ -121,6 +121,7 @@ def test_running_out_of_memory_names_the_remedy(train, copy, monkeypatch):
         train(copy, steps=12)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_batches_when_xla_comes_or_goes(train, unbroken, copy, capsys):
     sizes = []
     for use_xla in (False, True):

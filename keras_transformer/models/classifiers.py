@@ -16,11 +16,9 @@ from keras_transformer.layers.residual import LayerNorm, ReplicaDropout
 from keras_transformer.layers.sublayers import built
 from keras_transformer.models.encoder_model import EncoderModel
 from keras_transformer.models.fitting import CompileOptions
-from keras_transformer.models.headed_model import HeadedModel
+from keras_transformer.models.headed_model import FINE_TUNING_RATE, HeadedModel
 from keras_transformer.optimization.adam import FusedAdam
 from keras_transformer.optimization.objective import OBJECTIVES
-
-FINE_TUNING_RATE = 5e-5
 
 
 class LabelModel(HeadedModel):
@@ -128,12 +126,6 @@ class LabelModel(HeadedModel):
             accumulation_steps=accumulation_steps,
         )
         return self._compile_objective(optimizer, objective, kwargs)
-
-    def fit(self, *args: Any, **kwargs: Any) -> Any:
-        """Keras's `fit`. A model that is not compiled gets the defaults of `compile`."""
-        if not self.compiled:
-            self.compile()
-        return super().fit(*args, **kwargs)
 
     def _id_count(self) -> int | None:
         return len(self._labels) if len(self._labels) > 1 else None

@@ -12,10 +12,9 @@ from keras_transformer.layers.base import KerasOptions, register
 from keras_transformer.layers.masks import all_of
 from keras_transformer.layers.pooling import POOLINGS, pool
 from keras_transformer.layers.sublayers import built
-from keras_transformer.models.classifiers import FINE_TUNING_RATE
 from keras_transformer.models.encoder_model import EncoderModel
 from keras_transformer.models.fitting import CompileOptions
-from keras_transformer.models.headed_model import HeadedModel
+from keras_transformer.models.headed_model import FINE_TUNING_RATE, HeadedModel
 from keras_transformer.optimization.adam import FusedAdam
 from keras_transformer.optimization.pair_objective import PairObjective
 
@@ -154,9 +153,3 @@ class EmbeddingModel(HeadedModel):
             self, self._real_targets, similarity, scale, accumulation_steps=accumulation_steps
         )
         return self._compile_objective(optimizer, objective, kwargs)
-
-    def fit(self, *args: Any, **kwargs: Any) -> Any:
-        """Keras's `fit`. A model that is not compiled gets the defaults of `compile`."""
-        if not self.compiled:
-            self.compile()
-        return super().fit(*args, **kwargs)

@@ -15,6 +15,8 @@ from keras_transformer.layers.pooling import pool
 from keras_transformer.models.base import BaseModel
 from keras_transformer.models.encoder_model import EncoderModel
 
+FINE_TUNING_RATE = 5e-5
+
 
 class HeadedModel(BaseModel):
     """It takes the inputs of its `encoder`. Its head computes in float32, whatever the policy."""
@@ -51,6 +53,12 @@ class HeadedModel(BaseModel):
         stored = stored | {"config": inner, "compile_config": None}
         config["encoder"] = keras.saving.deserialize_keras_object(stored, custom_objects)
         return super().from_config(config)
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `fit`. A model that is not compiled gets the defaults of `compile`."""
+        if not self.compiled:
+            self.compile()
+        return super().fit(*args, **kwargs)
 
     def hidden_states(self, inputs: Any) -> list[Tensor]:
         """Those of the encoder."""

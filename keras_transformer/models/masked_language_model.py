@@ -16,11 +16,10 @@ from keras_transformer.layers.encoder_layer import rows_at
 from keras_transformer.layers.masks import check_shape, id_matrix
 from keras_transformer.layers.residual import LayerNorm
 from keras_transformer.layers.sublayers import built
-from keras_transformer.models.classifiers import FINE_TUNING_RATE
 from keras_transformer.models.embeddings import OutputBias, OutputHead
 from keras_transformer.models.encoder_model import EncoderModel
 from keras_transformer.models.fitting import CompileOptions
-from keras_transformer.models.headed_model import HeadedModel
+from keras_transformer.models.headed_model import FINE_TUNING_RATE, HeadedModel
 from keras_transformer.models.stack_model import new_table
 from keras_transformer.optimization.adam import FusedAdam
 from keras_transformer.optimization.token_objective import TokenObjective
@@ -146,12 +145,6 @@ class MaskedLanguageModel(HeadedModel):
             accumulation_steps=accumulation_steps,
         )
         return self._compile_objective(optimizer, objective, kwargs)
-
-    def fit(self, *args: Any, **kwargs: Any) -> Any:
-        """Keras's `fit`. A model that is not compiled gets the defaults of `compile`."""
-        if not self.compiled:
-            self.compile()
-        return super().fit(*args, **kwargs)
 
     def _final_states(self, inputs: Any, training: bool | None) -> Tensor:
         """`call` without the head: (batch, length or n, width)."""

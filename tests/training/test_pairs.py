@@ -217,6 +217,8 @@ def test_batches_of_another_form_are_refused(embedder):
 def test_a_search_is_scored_as_in_sentence_transformers(embedder, folder, monkeypatch):
     monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 100)
     pairs = MATCHES + [(MATCHES[0][0], text) for text in TEXTS[:12]]
+    # This query has just 8 wrong documents, so even a random model finds a right one in ten.
+    pairs += [(MATCHES[1][0], text) for text in (*TEXTS, *(b for _, b in MATCHES[:20]))]
     queries, documents = zip(*pairs, strict=True)
     right = {query: {b for a, b in pairs if a == query} for query in queries}
     theirs = evaluation.InformationRetrievalEvaluator(

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from keras_transformer.errors import InputError
+from keras_transformer.tokenizers.vocabulary import without_surrogates
 
 _MOST_SHOWN = 5
 _MOST_PLAIN_CLASSES = 20
@@ -42,7 +43,7 @@ def one_label(value: Any) -> str:
             f"A text has the labels {value!r:.80}, where the model takes one. For several, train "
             "with `problem_type=multi_label`."
         )
-    text = unicodedata.normalize("NFC", re.sub("[\ud800-\udfff]", "\ufffd", str(value)))
+    text = unicodedata.normalize("NFC", without_surrogates(str(value)))
     return re.sub(r"^(-?\d++)\.0++$", r"\1", text)
 
 

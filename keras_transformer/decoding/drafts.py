@@ -7,8 +7,10 @@ Each token of a step still costs its arithmetic. So drafts serve only a row that
 of a batch share the reading of the weights already, and all would be padded to the longest draft.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_transformer.backend.basics import Tensor
@@ -19,6 +21,14 @@ from keras_transformer.decoding.step import SearchResult
 
 USUAL_DRAFT, LONGEST_DRAFT = 15, 31
 SHORTEST_MATCH, _LONGEST_MATCH = 3, 32
+
+
+def may_have_proposal(text: Sequence[int]) -> bool:
+    """Whether the text's last tokens have come before. A loop in Python then saves a program."""
+    if len(text) <= SHORTEST_MATCH:
+        return False
+    windows = np.lib.stride_tricks.sliding_window_view(text, SHORTEST_MATCH)
+    return bool((windows[:-1] == windows[-1]).all(axis=1).any())
 
 
 def proposal(text: Tensor, least_match: Tensor, room: Tensor) -> Tensor:

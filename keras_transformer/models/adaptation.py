@@ -22,9 +22,11 @@ class Base:
     Attributes:
         checksum: Of the model without its head, unless it is quantized.
         originals: By their ids, the weights that an adapter may change whole, and their values.
+        norms: The same for the weights of its norms, which a user may unfreeze.
     """
 
     checksum: str | None
+    norms: list[tuple[keras.Variable, np.ndarray]]
     originals: dict[int, tuple[keras.Variable, np.ndarray]] = dataclasses.field(
         default_factory=dict
     )
@@ -32,7 +34,12 @@ class Base:
     @classmethod
     def of(cls, model: keras.Model, body: keras.Model) -> Self:
         is_quantized = any(layer.quantization_mode for _, layer in named_sublayers(body))
-        base, inside = cls(None if is_quantized else checksum_of(body.weights)), _ids(body)
+        norms = [
+            (weight, np.array(ops.convert_to_numpy(weight)))
+            for path, layer in named_sublayers(body)
+            for weight in (layer.weights if path.endswith("norm") else ())
+        ]
+        base, inside = cls(None if is_quantized else checksum_of(body.weights), norms), _ids(body)
         for weight in model.weights:
             if id(weight) not in inside:
                 base.keep(weight)
@@ -40,6 +47,12 @@ class Base:
 
     def keep(self, weight: keras.Variable) -> None:
         self.originals[id(weight)] = weight, self.value_of(weight)
+
+    def restore(self) -> None:
+        """Puts back what an adapter has changed whole, or has been free to train."""
+        unfrozen = [(weight, original) for weight, original in self.norms if weight.trainable]
+        for weight, original in (*unfrozen, *self.originals.values()):
+            weight.assign(original)
 
     def value_of(self, weight: keras.Variable) -> np.ndarray:
         kept = self.originals.get(id(weight))

@@ -227,8 +227,7 @@ def set_adapter(
         for layer in projections.values():
             if layer.lora_enabled:
                 remove_lora(layer)
-        for weight, original in base.originals.values():
-            weight.assign(original)
+        base.restore()
         for weight, array in values:
             base.keep(weight)
             weight.assign(array)

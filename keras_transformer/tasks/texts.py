@@ -1,13 +1,11 @@
 """The texts that a task is given: checking them, and warning about one of them."""
 
 import contextlib
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
 from keras_transformer.errors import InputError
-
-_SURROGATE = re.compile("[\ud800-\udfff]")  # Half of a cut emoji, which UTF-8 cannot hold
+from keras_transformer.tokenizers.vocabulary import without_surrogates
 
 
 def strings(name: str, texts: Iterable[str]) -> list[str]:
@@ -25,7 +23,7 @@ def strings(name: str, texts: Iterable[str]) -> list[str]:
     for number, text in enumerate(found, 1):
         if not isinstance(text, str):
             raise InputError(f"`{name}` must be strings, but number {number} is {text!r:.80}.")
-    return [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in found]
+    return list(map(without_surrogates, found))
 
 
 class LineWarning(UserWarning):

@@ -12,7 +12,12 @@ import tokenizers
 
 from keras_transformer.errors import InputError, check_at_least
 from keras_transformer.tokenizers.frame import LANGUAGE_TAG
-from keras_transformer.tokenizers.vocabulary import MAX_CHARACTERS_PER_TOKEN, SpecialIds, Tokens
+from keras_transformer.tokenizers.vocabulary import (
+    MAX_CHARACTERS_PER_TOKEN,
+    SpecialIds,
+    Tokens,
+    without_surrogates,
+)
 
 JSON_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
@@ -290,14 +295,14 @@ def _opened(content: bytes) -> tokenizers.Tokenizer:
 
 
 def _checked(texts: Sequence[str], part: slice = slice(None)) -> list[str]:
-    """A part of each text, with U+FFFD for each lone surrogate, which UTF-8 cannot spell."""
+    """A part of each text, in a form that the library takes."""
     if isinstance(texts, str):
         raise InputError("`texts` must be a list of strings, but is one string.")
     texts = list(texts)
     for text in texts:
         if not isinstance(text, str):
             raise InputError(f"`texts` must be a list of strings, but holds {text!r:.80}.")
-    return [re.sub("[\ud800-\udfff]", "\ufffd", text[part]) for text in texts]
+    return [without_surrogates(text[part]) for text in texts]
 
 
 def _filled(

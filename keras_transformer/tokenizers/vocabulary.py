@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 MAX_CHARACTERS_PER_TOKEN = 64
 # Bytes that are a line break, a tab or the like, T5's sentinels, and ids that have no piece.
 _NO_OUTPUT = re.compile(r"<0x([01][0-9A-F]|20|7F)>|<extra_id_\d+>|")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class SpecialIds(NamedTuple):
@@ -103,3 +104,8 @@ def split_reserved(vocabulary: Vocabulary, text: str) -> tuple[str, str]:
     while token := next(filter(rest.lstrip().startswith, vocabulary.reserved_tokens), None):
         rest = rest.lstrip().removeprefix(token).lstrip()
     return (text[: len(text) - len(rest)], rest) if rest else ("", text)
+
+
+def without_surrogates(text: str) -> str:
+    """With U+FFFD for each half of a cut emoji, which UTF-8 cannot spell."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

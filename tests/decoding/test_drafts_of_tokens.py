@@ -7,7 +7,7 @@ from helpers import BACKEND, numpy, small_language_model
 from keras import ops
 
 import keras_transformer as kt
-from keras_transformer.decoding.drafts import next_least_match, proposal
+from keras_transformer.decoding.drafts import may_have_proposal, next_least_match, proposal
 from keras_transformer.decoding.loop import add_draft
 from keras_transformer.options.generation import GenerationOptions
 from keras_transformer.tasks.generate.keras_engine import decoding_config
@@ -35,6 +35,7 @@ def test_a_proposal_continues_the_longest_and_latest_match():
         numbers = int(chance.integers(1, 6)), int(chance.integers(0, 40))
         found = proposal(ops.array(text, "int32"), *(ops.array(n, "int32") for n in numbers))
         assert numpy(found).tolist() == by_brute_force(text, *numbers)
+        assert may_have_proposal(text) == bool(by_brute_force(text, 3, 1))
 
 
 def test_failures_double_the_match_that_is_needed_and_a_success_resets_it():

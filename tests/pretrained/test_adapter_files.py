@@ -180,3 +180,16 @@ def test_a_model_of_ones_own_has_adapters_too(tmp_path):
     other.set_weights([1.1 * each for each in other.get_weights()])
     with pytest.warns(UserWarning, match="trained on other weights"):
         kt.load_adapter(other, folder)
+
+
+def test_a_norm_that_trained_with_one_adapter_does_not_stay_for_the_next(tmp_path):
+    (x, _), model = token_batch(), trained(small_model(), 2)
+    first, folder = model(x), kt.save_adapter(model, tmp_path / "first")
+    for weight in model.weights:
+        weight.trainable = weight.trainable or weight.name == "gamma"
+    second = trained(model)(x)
+    with_norms = kt.save_adapter(model, tmp_path / "second")
+    kt.load_adapter(model, folder)
+    assert_close(model(x), first)
+    kt.load_adapter(model, with_norms)
+    assert_close(model(x), second)

@@ -141,6 +141,7 @@ def test_so_it_is_with_any_positions_and_any_attention(options, monkeypatch):
 @pytest.mark.slow
 @grows
 def test_no_draft_cuts_the_cache_of_a_last_row_that_has_padding(monkeypatch):
+    monkeypatch.setattr(drafts, "may_have_proposal", lambda text: True)
     monkeypatch.setattr(drafts, "proposal", lambda text, _, room: text[: ops.minimum(room, 2)])
     generator = new_generator(attention_method=OwnCache(), num_layers=1)
     # The context ends the long prompt's output early, and the short one goes on alone.

@@ -6,6 +6,7 @@ import numpy as np
 from keras import ops
 
 from keras_transformer.backend.basics import GROWING_AXIS, Tensor
+from keras_transformer.decoding import drafts
 from keras_transformer.decoding.config import NO_TOKEN
 from keras_transformer.decoding.loop import Driver, State, decoding_step
 from keras_transformer.decoding.step import SearchResult, without_nan
@@ -57,8 +58,9 @@ class Batch:
 
     def step(self) -> None:
         """Gives each row its next token, or with a draft several."""
-        programs = self._programs
-        driver = Driver(self._read, programs.run, programs.rewind if self._drafts else None)
+        programs, first = self._programs, self.rows[0]
+        may_draft = self._drafts and drafts.may_have_proposal(first.prompt + first.token_ids)
+        driver = Driver(self._read, programs.run, programs.rewind if may_draft else None)
         self._state = state = decoding_step(self._state, driver)
         texts = ops.convert_to_numpy(without_nan(SearchResult(state.token_ids, state.scores))[0])
         start, self._width = self._width, int(ops.convert_to_numpy(state.index)) + 1

@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_transformer.errors import InputError
+from keras_transformer.tokenizers.vocabulary import without_surrogates
 
 Message = Mapping[str, Any]  # "role", "content", and whatever else a template reads
 
@@ -16,7 +16,6 @@ Message = Mapping[str, Any]  # "role", "content", and whatever else a template r
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 DEEPEST = 64
-_SURROGATE = re.compile("[\ud800-\udfff]")
 TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
@@ -81,7 +80,7 @@ def as_json(value: Any, name: str, depth: int = 0) -> Any:
     if value is None or type(value) in (bool, int, float, NoContent):
         return value
     if isinstance(value, str):
-        return _SURROGATE.sub("\ufffd", str.__str__(value))  # UTF-8 cannot spell half an emoji.
+        return without_surrogates(str.__str__(value))
     if isinstance(value, Mapping):
         keys = (key if type(key) in (str, int) else str(key) for key in value)
         return dict(zip(keys, as_json(list(value.values()), name, depth), strict=True))

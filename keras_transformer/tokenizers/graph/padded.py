@@ -1,6 +1,5 @@
 """What a `TokenizerLayer` runs: from whatever it is called with to padded rows of ids."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 from keras_transformer.backend.basics import Tensor
 from keras_transformer.errors import InputError
 from keras_transformer.tokenizers.graph.forms import graph_tokenizer
-from keras_transformer.tokenizers.vocabulary import Vocabulary
+from keras_transformer.tokenizers.vocabulary import Vocabulary, without_surrogates
 
 # In tokens. No model reads so many, and the characters that they allow still fit into an int32.
 _NO_LIMIT = 2**24
@@ -121,4 +120,4 @@ def _encoded(name: str, cell: object) -> bytes:
         return cell
     if not isinstance(cell, str):
         raise InputError(f"`{name}` must be strings, but holds {cell!r:.80}.")
-    return re.sub("[\ud800-\udfff]", "\ufffd", cell).encode()  # UTF-8 has no lone surrogates.
+    return without_surrogates(cell).encode()

@@ -142,8 +142,11 @@ def flags_of(command: Any) -> Iterator[Flag]:
             choices = [str(choice) for each in literals for choice in typing.get_args(each)]
             if bool in parts and type(None) in parts and tyro.conf.DisallowNone not in parts:
                 choices = ["True", "False"]
+            flag = name.replace("_", "-")
             values = f" {{{','.join(choices)}}}" if choices else ""
-            yield Flag(f"--{name.replace('_', '-')}", values, parameter.default, text)
+            if bool in parts and not choices and parameter.default is not False:
+                values = f", --no-{flag}"
+            yield Flag(f"--{flag}", values, parameter.default, text)
 
 
 def as_markdown(text: str) -> str:
@@ -234,7 +237,7 @@ def surface() -> str:
                 where = f" at {place}" if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else ""
                 lines.add(f"{entry.name}({parameter}){where}")
     for name, command in COMMANDS.items():
-        lines |= {f"keras-transformer {name} {flag.name}" for flag in flags_of(command)}
+        lines |= {f"keras-transformer {name} {a.name}{a.values}" for a in flags_of(command)}
     return "".join(f"{line}\n" for line in sorted(lines))
 
 

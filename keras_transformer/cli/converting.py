@@ -86,7 +86,7 @@ def export(
     format: Literal["saved-model", "ctranslate2", "transformers", "peft"] = "saved-model",
     quantization: Literal["float32", "int8"] = "float32",
     probes: Path | None = None,
-    chat: bool | None = None,
+    chat: Switch = None,
     flags: Annotated[AllFlags, UNPREFIXED] = AllFlags(),  # noqa: B008
 ) -> None:
     """Export for TF Serving or CTranslate2, with the model's search or the one given here.

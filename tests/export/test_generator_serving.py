@@ -19,7 +19,7 @@ from generators import (
     their_texts,
     user,
 )
-from helpers import needs_tensorflow, small_language_model
+from helpers import COMMAND, needs_tensorflow, run, small_language_model
 from serving import assert_stock_ops_and_warm_up, hexed, served
 from small_tokenizers import SENTENCES, random_texts, small_tokenizer, wrapped
 
@@ -153,6 +153,7 @@ def loaded(folder):
     return kt.load(folder)
 
 
+@pytest.mark.slow
 def test_load_gives_a_generator_with_pythons_text(generator, loaded):
     assert type(loaded) is kt.Generator and loaded.options == generator.options
     prompts = ["The cats", [user("a")], "", [user(TYPED)]]
@@ -258,8 +259,10 @@ def test_a_template_that_does_more_to_conversations_still_serves_one_message(gen
     with pytest.raises(kt.InputError, match="on conversations.*</think>.*`chat=False`"):
         kt.export_saved_model(python, tmp_path)
     assert not list(tmp_path.iterdir())
-    folder = kt.export_saved_model(python, tmp_path, probes=(), chat=False)
-    today, loaded, prompts = datetime.date.today(), kt.load(folder), [[user("a")], [user(TYPED)]]
+    python.save(tmp_path / "model")
+    run([*COMMAND, "export", tmp_path / "model", tmp_path / "served", "--no-chat"])
+    today, loaded = datetime.date.today(), kt.load(tmp_path / "served/1")
+    prompts = [[user("a")], [user(TYPED)]]
     found, expected = (each.generate(prompts, temperature=0) for each in (loaded, python))
     assert found == expected or datetime.date.today() != today
     uses = {

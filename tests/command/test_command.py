@@ -26,6 +26,7 @@ def command(capsys, monkeypatch, tmp_path):
     return command
 
 
+@pytest.mark.slow
 def test_translate_gives_a_line_for_each_line_and_no_chatter(trained, translator):
     lines = [
         "I have seen two dogs.",
@@ -192,6 +193,7 @@ def test_the_lines_before_a_bad_one_are_written(bad, command, trained, translato
     assert (status, output) == (1, translator.translate(["two dogs"])[0] + "\n")
 
 
+@pytest.mark.slow
 def test_a_folder_of_format_1_gets_one_hint(command):
     folder, text = ROOT / "tests/fixtures/training-v1", b"A dog. A cat.\nTwo. Three.\n"
     (hint,) = command("translate", folder, stdin=text)[2].splitlines()

@@ -35,6 +35,7 @@ def seconds(path, content):
     return time.process_time() - start
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(("name", "frame", "fragment"), FILES, ids=lambda value: value[:9])
 def test_ten_times_the_text_takes_about_ten_times_as_long(name, frame, fragment, tmp_path):
     short, long = (frame.replace("@", fragment * count) for count in (2000, 20_000))

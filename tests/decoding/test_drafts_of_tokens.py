@@ -52,6 +52,7 @@ def generator():
     return kt.Generator(model, chat_tokenizer(), end_token_ids=[100], max_new_tokens=60)
 
 
+@pytest.mark.matrix
 @pytest.mark.skipif(BACKEND == "jax", reason="XLA's shapes are fixed.")
 @pytest.mark.parametrize(
     "options",

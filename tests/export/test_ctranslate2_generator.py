@@ -102,6 +102,7 @@ def test_a_shared_beginning_is_read_once(exported, monkeypatch):
     assert shared[0] == (5, 58)
 
 
+@pytest.mark.slow
 def test_stop_strings_and_a_chat_are_as_in_python(exported):
     _, generator, engine = exported
     stop = generator.generate(PROMPTS[:1])[0][-3:]
@@ -172,6 +173,7 @@ def test_a_paused_stream_gives_way_and_then_goes_on(exported, options, monkeypat
     assert first + "".join(pieces) == expected and len(runs) == 3
 
 
+@pytest.mark.slow
 def test_learned_positions_are_used_to_the_last_and_no_further(tmp_path):
     generator = small_generator(positions="learned", max_length=CONTEXT)
     engine = kt.load(kt.export_ctranslate2(generator, tmp_path))

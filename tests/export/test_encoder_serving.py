@@ -133,6 +133,7 @@ def test_bad_rows_and_empty_requests_fail_nothing(task, outputs, answers):
     assert answers[task, "none"] == {name: [] for name in [*outputs, "error"]}
 
 
+@pytest.mark.slow
 def test_a_saved_model_opens_as_its_task(tasks, folders, tmp_path):
     classifier, tagger, embedder = opened = [kt.load(folder.parent) for folder in folders]
     assert list(map(type, opened)) == list(map(type, tasks))

@@ -85,6 +85,7 @@ def test_what_a_saved_model_cannot_do_is_refused_by_name(call, message, served):
         call(copy.copy(served))
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_a_saved_model_without_settings_opens_and_takes_no_option(exported, plain, tmp_path):
     """That is how earlier releases wrote it."""
@@ -129,6 +130,7 @@ def test_only_a_near_tie_excuses_another_text(tokenizer):
     assert not _is_near_tie(tied, "dogs", tied.translate_n_best(["dogs"], 1)[0][0])
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_the_session_loader_returns_what_translate_does(exported, translator, pairs):
     translator = kt.Translator(
@@ -259,6 +261,7 @@ def test_ctranslate2_refuses_what_is_past_its_stored_positions(converted):
         converted.translate(["dogs"], min_new_tokens=2048)
 
 
+@pytest.mark.slow
 def test_ctranslate2_ends_where_we_do_at_the_last_learned_position(tokenizer, tmp_path):
     model = small_model(400, positions="learned", max_length=12)
     translator = kt.Translator(model, tokenizer, num_beams=1, min_new_tokens=20)
@@ -286,6 +289,7 @@ def test_what_ctranslate2_cannot_express_is_refused_by_name(options, tokenizer, 
 SEARCH = {"num_beams": 1, "repetition_penalty": 3.0, "no_repeat_ngram_size": 1, "max_new_tokens": 9}
 
 
+@pytest.mark.slow
 def test_ctranslate2_gets_the_search_options(tokenizer, tmp_path):
     translator, texts = kt.Translator(small_model(400), tokenizer), ["two dogs", "ten cats"]
     engine, pieces = engine_and_pieces(kt.export_ctranslate2(translator, tmp_path, **SEARCH))
@@ -337,6 +341,7 @@ def test_two_exports_at_once_become_two_versions(translator, tmp_path, monkeypat
     assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("damage", ["zeroed", "foreign", "foreign without checksums", "vocabulary"])
 def test_a_damaged_ctranslate2_export_is_refused(damage, tokenizer, tmp_path):
     folder = kt.export_ctranslate2(kt.Translator(small_model(400), tokenizer), tmp_path / "engine")

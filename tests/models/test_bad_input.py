@@ -102,6 +102,7 @@ def test_the_keys_of_transformers_are_answered_with_ours(transformer, language_m
             model(inputs)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("make", [small_model, small_language_model])
 @pytest.mark.parametrize("num_beams", [1, 2])
 def test_a_search_that_meets_nan_says_so(make, num_beams):

@@ -61,6 +61,7 @@ def strategy():
     return choose_devices().strategy
 
 
+@pytest.mark.slow
 def test_weights_regularizers_and_metrics_of_a_classifier_are_those_of_keras():
     def step(wrap, loss):
         model = classifier()
@@ -244,6 +245,7 @@ def test_token_cross_entropy_follows_its_formula():
         loss(Y + 11, logits)
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_compute_loss_on_two_replicas_gives_the_gradient_of_one(strategy):
     import tensorflow as tf

@@ -69,7 +69,7 @@ def test_encode_and_decode_wire_whole_functional_models(length, positions, tmp_p
     assert_close(whole(Y), model(dict.fromkeys(X, Y)))
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @needs_tensorflow
 @every_model
 def test_it_exports_for_ids_of_any_shape(make, x, tmp_path):

@@ -33,6 +33,7 @@ def sensor_model(**options):
     return randomize(model)
 
 
+@pytest.mark.slow
 def test_a_source_embedder_takes_the_place_of_the_table():
     text = small_model(scale_embeddings=False)
     table = keras.layers.Embedding(20, 16, mask_zero=True)

@@ -99,6 +99,7 @@ def test_another_embedder_takes_pixels():
     assert_close(model(images), paper.encoder_layer(weights, x, True, False), 1e-4)
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_an_exported_encoder_takes_segments(tmp_path):
     import tensorflow as tf

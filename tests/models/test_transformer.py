@@ -22,6 +22,7 @@ def test_logits_follow_the_paper(normalize_first):
     assert_close(model(x), paper.transformer(iter(model.get_weights()), *x.values(), **options))
 
 
+@pytest.mark.slow
 def test_base_has_the_papers_size():
     with keras.StatelessScope(initialize_variables=False):
         assert (

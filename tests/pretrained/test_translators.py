@@ -67,6 +67,7 @@ def test_python_and_ctranslate2_give_the_text_of_transformers(name, imported, tm
     assert_close(ours.score(TEXTS, [LINES[1]] * 3, length_penalty=0), expected, 1e-3)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("name", NAMES)
 def test_it_goes_back_to_transformers(name, imported, tmp_path):
     ours, theirs = imported(name)

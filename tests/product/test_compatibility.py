@@ -67,6 +67,7 @@ def test_a_stored_checkpoint_restores_each_dropout_seed_to_its_own_layer(tmp_pat
     )
 
 
+@pytest.mark.slow
 @needs_tensorflow  # The run drops values, and each backend has its own draws.
 def test_a_stored_lora_run_resumes_to_the_weights_that_it_reached(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(ROOT / "tests/fixtures")
@@ -81,6 +82,7 @@ def test_a_stored_lora_run_resumes_to_the_weights_that_it_reached(tmp_path, caps
     assert (resumed.prefix, resumed.origin) == ("Der ", reached.origin)
 
 
+@pytest.mark.slow
 @needs_tensorflow
 @pytest.mark.parametrize(
     "name",

@@ -45,6 +45,7 @@ def test_it_keeps_spans_and_places_tags(included):
     assert "<b>liest</b>" in included.translate(["A man is <b>reading</b> a newspaper."])[0]
 
 
+@pytest.mark.slow
 def test_ctranslate2_agrees(included, tmp_path):
     engine = kt.load(kt.export_ctranslate2(included, tmp_path))
     assert engine.translate(CAPTIONS, num_beams=1) == included.translate(CAPTIONS, num_beams=1)

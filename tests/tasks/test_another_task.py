@@ -53,6 +53,7 @@ def test_it_learns_and_is_ranked_by_its_own_score(classifier, config, examples):
     assert {run.name for run in (config.output / "logs").iterdir()} == {"train", "validation"}
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(classifier, config, tmp_path, capsys):
     folder, last = shutil.copytree(config.output, tmp_path / "run"), "checkpoints/step-00000060.npz"
     (folder / last).unlink()
@@ -103,6 +104,7 @@ def test_it_is_fine_tuned_with_lora(classifier, config, tmp_path):
     assert 0 < np.abs(tuned.logits(TEXTS) - classifier.logits(TEXTS)).max() < 1
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_its_dataset_serves_a_fit_of_ones_own(classifier, examples):
     model = toy_classifier.Labeller.from_config(classifier.model.get_config())

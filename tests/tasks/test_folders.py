@@ -105,6 +105,7 @@ def test_settings_cannot_name_other_files_for_removal(tasks, tmp_path):
     assert len([*tmp_path.rglob("notes.txt")]) == 2
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("name", FOLDERS)
 def test_each_task_loads_in_another_dtype(name, is_large, tasks, monkeypatch):

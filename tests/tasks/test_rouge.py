@@ -28,6 +28,7 @@ def test_english_scores_are_the_librarys_own():
     assert rouge_scorer().score(*pair) == RougeScorer(["rouge1", "rouge2", "rougeL"]).score(*pair)
 
 
+@pytest.mark.slow
 def test_evaluate_gives_rouge_when_asked(trained, corpus, capsys):
     files = ["--source", str(corpus["valid_source"]), "--target", str(corpus["valid_target"])]
     assert main(["evaluate", str(trained), *files, "--num-beams", "1", "--rouge", "--json"]) == 0

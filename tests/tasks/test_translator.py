@@ -86,6 +86,7 @@ def test_the_limit_is_1024_tokens_far_beyond_the_training_length(translator):
             translator.translate(["dogs", "x" * 10**7], split_sentences=splits)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("piece", ["<0x0A>", "▁", "</s>"])
 def test_no_model_can_break_or_blank_a_line(piece, tokenizer):
     model = small_model(400, normalize_first=True)

@@ -255,6 +255,7 @@ def test_a_glossary_and_a_users_pattern_fix_their_text(included, tmp_path):
         included.translate(lines, glossary=tmp_path / "terms.tsv")
 
 
+@pytest.mark.slow
 def test_a_bare_translator_and_a_folder_of_format_1_leave_a_line_whole(included):
     stored = kt.Translator.load(ROOT / "tests/fixtures/training-v1")
     bare = kt.Translator(included.model, included.tokenizer)
@@ -294,6 +295,7 @@ def test_chinese_is_scored_with_sacrebleus_chinese_tokeniser(included, monkeypat
     assert prescribed_tokenizer(["Ein Hund in 北京 rennt."]) == "13a"
 
 
+@pytest.mark.slow
 def test_an_export_keeps_to_the_limit_and_the_suppressed_tokens(tokenizer, tmp_path):
     model = small_model(400, use_output_bias=True)
     favourites = [

@@ -74,6 +74,7 @@ def layer():
     return kt.TokenizerLayer(small_tokenizer("wordpiece"), 12)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("max_length", [None, 9])
 @pytest.mark.parametrize("kind", [*KINDS, "ours", "marian"])
 def test_texts_and_pairs_get_pythons_tokens(kind, max_length, tokenizer):

@@ -53,6 +53,7 @@ def test_a_classifier_learns_and_is_watched(classifier, config):
     assert classifier.checkpoint_config["model_type"] == "bert" and classifier.max_length == 64
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly(classifier, config, tmp_path, capsys):
     folder, last = shutil.copytree(config.output, tmp_path / "run"), "checkpoints/step-00000080.npz"
     (folder / last).unlink()

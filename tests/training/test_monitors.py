@@ -83,6 +83,7 @@ def test_validation_curves_share_the_tags_and_steps_of_the_training_curves(tmp_p
     assert_close(found["perplexity"], [*zip((2, 4), np.exp(logs["val_loss"]), strict=True)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "is_mirrored", [False, pytest.param(True, marks=[needs_tensorflow, pytest.mark.slow])]
 )

@@ -363,7 +363,7 @@ def options_for(folder, name, rows=MATCHES, **options):
     return {"task": "embed", "output": folder / name} | files | QUICK | options
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 4}])
 def test_a_run_learns_and_goes_back_to_sentence_transformers(options, folder, tmp_path):
     config = kt.TrainingConfig(**options_for(folder, f"run{len(options)}", **options))

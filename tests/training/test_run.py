@@ -164,6 +164,7 @@ def test_init_from_takes_another_preset_and_block_size(trained, corpus, tmp_path
     assert (model.recipe, model.attention_block_size) == ("base", 4)
 
 
+@pytest.mark.slow
 def test_a_finished_run_takes_new_search_settings_and_mends_a_cut_model(
     trained, translator, corpus, tmp_path
 ):

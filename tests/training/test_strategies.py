@@ -43,7 +43,7 @@ def on_one_device(rows, clip_norm):
     return one_sgd_step(tf.distribute.get_strategy(), rows, clip_norm)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "clip_norm", "options"),
     [

@@ -29,12 +29,13 @@ def next_tokens(
     To sample, each row takes the `draw` of its seed and its count of new tokens.
     """
     gains, bars = process_logits(logits, texts, column, {}, config)
+    allowed = gains + bars if config.suppressed_token_ids or config.no_repeat_ngram_size else gains
 
     def likeliest() -> Tensor:
-        return wide_top_k(gains + bars, 1)[1][:, 0]
+        return wide_top_k(allowed, 1)[1][:, 0]
 
     def drawn() -> Tensor:
-        return _sampled(gains + bars, draw(seeds, counts), config)
+        return _sampled(allowed, draw(seeds, counts), config)
 
     if config.all_greedy is None:
         chosen = likeliest() if config.temperature is None else drawn()

@@ -25,9 +25,7 @@ ORDERS = [
 
 @pytest.mark.slow
 @needs_tensorflow
-@pytest.mark.parametrize(
-    "imports", [ORDERS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in ORDERS[1:])]
-)
+@pytest.mark.parametrize("imports", ORDERS)
 def test_keras_loads_our_layers_after(imports):
     assert int(run([sys.executable, "-c", f"{imports}; print({LOADS})"]).stdout) > 0
 

@@ -21,7 +21,6 @@ SLOW = {f"models-v1/{name}" for name in BUILDERS if name != "compiled"}
 SLOW |= {f"models-v2/{name}" for name in NEWER_BUILDERS if name != "language"}
 
 
-@pytest.mark.matrix
 @pytest.mark.filterwarnings("error::UserWarning")  # Keras warns of what it could not load.
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in MODELS]

@@ -84,9 +84,7 @@ def test_validation_curves_share_the_tags_and_steps_of_the_training_curves(tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "is_mirrored", [False, pytest.param(True, marks=[needs_tensorflow, pytest.mark.slow])]
-)
+@pytest.mark.parametrize("is_mirrored", [False, pytest.param(True, marks=needs_tensorflow)])
 def test_a_users_model_with_any_loss_gets_all_of_it(is_mirrored, tokenizer, tmp_path):
     with choose_devices().scope() if is_mirrored else contextlib.nullcontext():
         model = users_model(body := encoder())
